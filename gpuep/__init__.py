@@ -1,0 +1,1 @@
+"""A GPU-first ONNX runtime with ONNX Runtime's Python API."""

@@ -1,0 +1,1 @@
+"""The kernel generator that CUDA and OpenCL share."""

@@ -1,0 +1,41 @@
+"""Exceptions. They carry ONNX Runtime's class names and share one base."""
+
+
+class GpuepError(Exception):
+    """Base of every error that gpuep raises about a model, a feed or a device."""
+
+
+class Fail(GpuepError):
+    """A failure that no narrower class describes."""
+
+
+class InvalidArgument(GpuepError):
+    """A wrong name, type, shape, index or option."""
+
+
+class MissingInput(InvalidArgument, ValueError):
+    """A required input was not fed. ONNX Runtime raises ValueError here."""
+
+
+class NoSuchFile(GpuepError):
+    """A model or its external data does not exist."""
+
+
+class InvalidProtobuf(GpuepError):
+    """A file is not an ONNX model."""
+
+
+class InvalidGraph(GpuepError):
+    """A model parses but breaks ONNX's rules."""
+
+
+class NotImplemented(GpuepError):
+    """A valid operator, type or attribute that gpuep cannot run."""
+
+
+class EPFail(GpuepError):
+    """A provider or its driver failed."""
+
+
+class OutOfRange(EPFail):
+    """An activation left the range of the reduced precision that was asked for."""

@@ -1,0 +1,1 @@
+"""Primitives, symbolic sizes and the passes over them."""

@@ -1,0 +1,1 @@
+"""ONNX models: loading, checking and lowering to primitives."""

@@ -1,0 +1,1 @@
+"""Each ONNX operator, written once in primitives."""

@@ -1,0 +1,1 @@
+"""Flat plans, their memory and the state of a run."""

@@ -1,0 +1,1 @@
+"""The provider contract and the choice of a device."""

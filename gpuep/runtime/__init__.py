@@ -1,0 +1,1 @@
+"""InferenceSession and what it runs."""
