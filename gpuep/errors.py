@@ -39,3 +39,7 @@ class EPFail(GpuepError):
 
 class OutOfRange(EPFail):
     """An activation left the range of the reduced precision that was asked for."""
+
+
+class InvalidRequest(InvalidArgument, RuntimeError, ValueError):
+    """A wrong use of the API, for which ONNX Runtime raises one of Python's own errors."""
