@@ -1,0 +1,94 @@
+"""Norms and softmax. Statistics are kept in at least float32, whatever `stash_type` asks for."""
+
+from collections.abc import Sequence
+
+from gpuep.ir import composites
+from gpuep.ir import primitives as p
+from gpuep.ir.composites import mean, widen
+from gpuep.ir.dtypes import FLOAT32
+from gpuep.ir.graph import Value
+from gpuep.ops.registry import Context, operator
+
+
+def trailing_axes(x: Value, axis: int) -> range:
+    return range(p.normalize_axis(axis, x.rank), x.rank)
+
+
+def affine(x: Value, scale: Value, bias: Value | None = None) -> Value:
+    scaled = x * p.broadcast(p.cast(scale, x.dtype), x.shape)
+    return scaled if bias is None else scaled + p.broadcast(p.cast(bias, x.dtype), x.shape)
+
+
+def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The mean and the variance."""
+    average = mean(widen(x), axes)
+    deviation = widen(x) - average
+    return average, mean(deviation * deviation, axes)
+
+
+def inverse_root(variance: Value, epsilon: float) -> Value:
+    return 1 / p.apply("sqrt", variance + epsilon)
+
+
+def _by_channel(parameter: Value, x: Value) -> Value:
+    return p.reshape(parameter, (*parameter.shape, *[1] * (x.rank - 1 - parameter.rank)))
+
+
+@operator("BatchNormalization")
+def batch_normalization(
+    context: Context,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    average: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    is_test: int = 1,
+) -> list[Value]:
+    wide = widen(x)
+    running = [average, variance]
+    scale, bias, average, variance = (_by_channel(p.cast(each, wide.dtype), x) for each in (scale, bias, *running))
+    if not training_mode and not context.wants(1):
+        factor = scale * inverse_root(variance, epsilon)
+        return [p.cast(affine(wide, factor, bias - average * factor), x.dtype)]
+    axes = [0, *range(2, x.rank)] if spatial else [0]
+    current = [
+        p.reshape(p.cast(moment, old.dtype), old.shape) for moment, old in zip(moments(x, axes), running, strict=True)
+    ]
+    running = [old * momentum + new * (1 - momentum) for old, new in zip(running, current, strict=True)]
+    return [p.cast(affine(composites.normalize(wide, axes, epsilon), scale, bias), x.dtype), *running, *current]
+
+
+@operator("LayerNormalization")
+def layer_normalization(
+    context: Context,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    axes = trailing_axes(x, axis)
+    result = affine(composites.normalize(x, axes, epsilon), scale, bias)
+    if not context.wants(1) and not context.wants(2):
+        return [result]
+    average, variance = moments(x, axes)
+    return [result, p.cast(average, FLOAT32), p.cast(inverse_root(variance, epsilon), FLOAT32)]
+
+
+def _softmax_axes(context: Context, x: Value, axis: int | None) -> Sequence[int]:
+    """Before opset 13 these operators treat all the axes from `axis` on as one."""
+    if context.node.opset >= 13:
+        return [p.normalize_axis(-1 if axis is None else axis, x.rank)]
+    return trailing_axes(x, 1 if axis is None else axis)
+
+
+@operator("Softmax")
+def softmax(context: Context, x: Value, *, axis: int | None = None) -> Value:
+    return composites.softmax(x, _softmax_axes(context, x, axis))
