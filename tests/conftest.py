@@ -32,7 +32,7 @@ def providers():
         "opencl": (OPENCL, {"schedule": "cpu"}),
         "opencl-gpu": (OPENCL, {"schedule": "gpu"}),
     }
-    for ep_device in getattr(gpuep, "get_ep_devices", list)():
+    for ep_device in gpuep.get_ep_devices():
         device_id = ep_device.ep_options.get("device_id", "0")
         if ep_device.device.type == gpuep.OrtHardwareDeviceType.GPU:
             kind = ep_device.ep_name.removesuffix("ExecutionProvider").lower()
