@@ -137,7 +137,7 @@ class CudaFactory(EpFactory):
         if architecture and architectures and architecture not in architectures:
             side = "too low" if architecture < min(architectures) else "too new"
             cause = f"Its compute capability, {_capability(architecture)}, is {side} for the installed NVRTC {release}."
-            remedy = switch if fitting != release else f"pip install --upgrade cuda-toolkit[nvrtc]=={release}.*"
+            remedy = switch if fitting != release else f"pip install -U 'cuda-toolkit[nvrtc]=={release}.*'"
             yield Incompatibility(Reason.DEVICE_INCOMPATIBLE, cause, f"Run: {remedy}")
 
     def explain_absence(self, hardware: Machine) -> Incompatibility:

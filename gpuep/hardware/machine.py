@@ -23,7 +23,7 @@ class Machine:
         self._surveys: dict[str, Survey] = {}
         self._sightings: dict[OrtHardwareDevice, list[Sighting]] = {}
         self._process: int | None = None
-        self._restricted = False
+        self._visible_devices: str | None = None
 
     def __iter__(self) -> Iterator[OrtHardwareDevice]:
         self._discover()
@@ -44,10 +44,15 @@ class Machine:
     def is_hidden(self, device: OrtHardwareDevice) -> bool:
         """Whether CUDA_VISIBLE_DEVICES keeps this process off a card."""
         cuda = self.survey("cuda")
-        if not self._restricted or cuda.version is None or cuda.faults or device not in self._sightings:
+        if self._visible_devices is None or cuda.version is None or cuda.faults or device not in self._sightings:
             return False
         is_card = device.type == OrtHardwareDeviceType.GPU and device.vendor_id == OrtDeviceVendorId.NVIDIA
         return is_card and not self.sightings(device, "cuda")
+
+    @property
+    def hides_all_on_purpose(self) -> bool:
+        """Whether CUDA_VISIBLE_DEVICES has one of the customary values for "no GPU", and not a mistaken one."""
+        return self._visible_devices in ("", "-1")
 
     def free_memory(self, device: OrtHardwareDevice) -> int | None:
         """The bytes free right now; failing that the device's whole memory; failing that None."""
@@ -73,7 +78,7 @@ class Machine:
             if self._sightings:
                 return
             self._process = os.getpid()
-            self._restricted = "CUDA_VISIBLE_DEVICES" in os.environ
+            self._visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
             for source, subject in _SOURCES.items():
                 found = self._surveys[source] = Survey()
                 with found.guard(subject):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import IntEnum
 
-from gpuep.hardware.device import OrtHardwareDeviceType
+from gpuep.hardware.device import OrtHardwareDevice, OrtHardwareDeviceType
 from gpuep.hardware.machine import preference
 from gpuep.providers.factory import CPU, OrtEpDevice
 
@@ -32,13 +32,14 @@ ORDERS = {
 }
 
 
-def kind(device: OrtEpDevice) -> str:
-    hardware = device.device
+def hardware_kind(hardware: OrtHardwareDevice) -> str:
     if hardware.type == OrtHardwareDeviceType.GPU:
         return DISCRETE if hardware.is_discrete else INTEGRATED
-    if hardware.type == OrtHardwareDeviceType.NPU:
-        return NPU
-    return NUMPY if device.ep_name == CPU else OTHER_CPU
+    return NPU if hardware.type == OrtHardwareDeviceType.NPU else OTHER_CPU
+
+
+def kind(device: OrtEpDevice) -> str:
+    return NUMPY if device.ep_name == CPU else hardware_kind(device.device)
 
 
 def ranked(devices: Sequence[OrtEpDevice]) -> list[OrtEpDevice]:

@@ -111,10 +111,13 @@ class Registry:
         entry = self._entries.get(name)
         if entry is None or entry.fault:
             return str(entry.fault if entry else _foreign())
+        return " ".join(self.gaps(name)) or str(entry.factory.explain_absence(self.machine))
+
+    def gaps(self, name: str) -> list[str]:
+        """What keeps a provider off the devices that it is meant for. Identical cards share one message."""
         reasons = ((device, self.incompatibility(name, device)) for device in self.machine)
         gaps = {str(reason): device.name for device, reason in reasons if reason and not reason.wrong_kind}
-        text = " ".join(f"{device}: {reason}" for reason, device in gaps.items())
-        return text or str(entry.factory.explain_absence(self.machine))
+        return [f"{device}: {reason}" for reason, device in gaps.items()]
 
     def _offered(self, name: str, virtual: bool) -> list[OrtEpDevice]:
         entry = self._entries.get(name)

@@ -146,10 +146,16 @@ class Selection:
 
     def _devices_for(self, request: Request) -> Sequence[OrtEpDevice]:
         name = request.name
-        wanted = options.requested(name, self.config, request.options).get("device_id")
+        # Devices that were handed over are an explicit choice, which a config entry does not overrule.
+        wanted = options.requested(name, {} if request.devices else self.config, request.options).get("device_id")
         offered = request.devices or registry().devices(name)
         if matching := [device for device in offered if wanted in (None, device.ep_options["device_id"])]:
-            return matching if request.devices else matching[:1]
+            if request.devices:
+                return matching
+            if wanted is None and policy.kind(matching[0]) == policy.OTHER_CPU:
+                # Whoever names OpenCL most likely means the GPU, and not the CPU driver that stands in for it.
+                self._problems += registry().gaps(name)
+            return matching[:1]
         if offered:
             known = "; ".join(f"{device.ep_options['device_id']} is {device.device}" for device in offered)
             cause = f"It has no device_id {wanted} ({known})."
@@ -203,7 +209,7 @@ class Selection:
             self.note(device, False, reason)
         for device, reason in excluded.items():
             self.note(device, False, reason)
-        gaps = [] if on_cpu else self._gaps(devices, excluded)
+        gaps = [] if on_cpu else self._gaps(devices, excluded, order[: order.index(policy.NUMPY)])
         if not candidates:
             raise Fail(
                 " ".join([f"{self.request} found only {CPU}, which {NO_FALLBACK} forbids.", *self._problems, *gaps])
@@ -239,24 +245,29 @@ class Selection:
         hardware = [*registry().machine, *(other.device for other in devices)]
         return reason if any(one.type == OrtHardwareDeviceType.GPU for one in hardware) else f"No GPU found. {reason}"
 
-    def _gaps(self, devices: Sequence[OrtEpDevice], excluded: Mapping[OrtEpDevice, str]) -> list[str]:
-        """Note the pairs that do not work, and return what keeps the model off this machine's GPUs."""
+    def _gaps(
+        self, devices: Sequence[OrtEpDevice], excluded: Mapping[OrtEpDevice, str], preferred: Sequence[str]
+    ) -> list[str]:
+        """Note the pairs that do not work, and return what keeps the model off GPUs of the `preferred` kinds."""
         machine = registry().machine
         gaps: dict[str, OrtHardwareDevice] = {}
         for hardware in machine:
             offered = [device for device in devices if device.device is hardware]
-            is_gpu = hardware.type == OrtHardwareDeviceType.GPU
+            hidden = machine.is_hidden(hardware)
+            causes = [excluded[device] for device in offered[:1] if device in excluded]
             for name in registry().names() if hardware is not machine.cpu else ():
                 reason = registry().incompatibility(name, hardware)
-                if reason and (not reason.wrong_kind or (machine.is_hidden(hardware) and name != CPU)):
+                if reason and (not reason.wrong_kind or (hidden and name != CPU)):
                     self._weighed[name, hardware] = Weighing(name, str(hardware), False, str(reason))
-                    if is_gpu and not offered and not reason.wrong_kind:
-                        gaps.setdefault(str(reason), hardware)
-            if is_gpu and offered and all(device in excluded for device in offered):
-                gaps.setdefault(excluded[offered[0]], hardware)
+                    causes += [] if offered or (hidden and machine.hides_all_on_purpose) else [str(reason)]
+            if hardware.type == OrtHardwareDeviceType.GPU and policy.hardware_kind(hardware) in preferred:
+                gaps = dict.fromkeys(causes, hardware) | gaps  # Identical cards share one message.
         # A driver's fault may be the reason why a GPU is not even listed.
-        faults = [f"{fault}." for fault in machine.faults() if not any(fault in gap for gap in gaps)]
-        return [f"{hardware} is not used. {reason}" for reason, hardware in gaps.items()] + faults
+        sources = ("cuda", "opencl") if policy.DISCRETE in preferred else ()
+        faults = [fault for source in sources for fault in machine.survey(source).faults]
+        untold = [f"{fault}." for fault in faults if not any(fault in gap for gap in gaps)]
+        unused = {hardware: [cause for cause in gaps if gaps[cause] is hardware] for hardware in gaps.values()}
+        return [" ".join([f"{hardware} is not used.", *causes]) for hardware, causes in unused.items()] + untold
 
 
 def _contenders(candidates: Sequence[OrtEpDevice], chosen_policy: Policy) -> list[OrtEpDevice]:

@@ -70,12 +70,14 @@ class Explanation:
             for one in self.placements
             if one.node in host
         ]
+        return "\n".join([*lines, self.summary()])
+
+    def summary(self) -> str:
         shapes = ", ".join(f"{name} {list(shape)}" for name, shape in self.input_shapes.items())
-        lines.append(
-            f"At {shapes or 'no inputs'}: {self.launches} launches a run, "
-            f"{self.weight_bytes / 2**20:.1f} MiB of weights, {self.arena_bytes / 2**20:.1f} MiB of working memory"
+        return (
+            f"At {shapes or 'no inputs'}: {self.launches} launches a run, {len(self.host_nodes)} nodes on the host, "
+            f"{self.weight_bytes / 2**20:.1f} MiB of weights, {self.arena_bytes / 2**20:.1f} MiB of arena."
         )
-        return "\n".join(lines)
 
 
 @dataclass(frozen=True)

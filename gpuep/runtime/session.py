@@ -15,7 +15,7 @@ from gpuep.errors import Fail, GpuepError
 from gpuep.providers.factory import OrtEpDevice
 from gpuep.providers.memory import OrtDeviceMemoryType, OrtMemoryInfo
 from gpuep.providers.notice import warn
-from gpuep.providers.selection import Selection
+from gpuep.providers.selection import NO_FALLBACK, Selection
 from gpuep.runtime import examples
 from gpuep.runtime.contest import Contest
 from gpuep.runtime.explanation import Explanation, OrtEpAssignedNode, OrtEpAssignedSubgraph
@@ -47,6 +47,16 @@ class _Open:
         self.first_shapes: dict[str, tuple[int, ...]] | None = None
         self.first_small_feeds: Feeds = {}
         self._lock = threading.Lock()
+        if not selection.allow_fallback:
+            self._refuse_host_nodes()
+
+    def _refuse_host_nodes(self) -> None:
+        """Fail while the InferenceSession is being built, as ONNX Runtime does, if made-up inputs can show it."""
+        try:
+            self.runner.program.explain(examples.generate(self.model.inputs, {}, {}))
+        except GpuepError as error:
+            if NO_FALLBACK in str(error):  # Any other error may be the made-up inputs' fault.
+                raise
 
     def settle(self, feeds: Feeds, outputs: tuple[str, ...]) -> None:
         """Let a policy that measures decide, once."""
@@ -116,7 +126,7 @@ class InferenceSession:
         if run_options is not None:
             if run_options.terminate:
                 raise Fail("The run was refused, because RunOptions.terminate is set.")
-            seed = run_options.seed
+            seed = None if run_options.seed is None else operator.index(run_options.seed)
         if seed is None and _seeds is not None:
             seed = _seeds.getrandbits(31)
         if state.first_shapes is not None:

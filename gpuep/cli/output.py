@@ -1,0 +1,68 @@
+"""Reports go to stdout, as tables or JSON, and progress to stderr."""
+
+import json
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+_QUIET_SECONDS = 1.0
+
+
+def print_json(report: object) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def say(text: str) -> None:
+    print(_plain(text))
+
+
+def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print nothing if there are no rows."""
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*(Text("" if cell is None else _plain(str(cell))) for cell in row))
+    if table.row_count:
+        # A pipe gets whole lines, which are easier to search.
+        console = Console(width=None if sys.stdout.isatty() else 500)
+        console.print(title, style="bold")
+        with console.capture() as captured:
+            console.print(table)
+        print("\n".join(line.rstrip() for line in captured.get().splitlines()), end="\n\n")
+
+
+def _plain(text: str) -> str:
+    """Names come from models and drivers, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def size(count: int | str | None) -> str:
+    if count is None:
+        return ""
+    for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
+        if int(count) >= scale:
+            return f"{int(count) / scale:.1f} {unit}"
+    return f"{count} B"
+
+
+@contextmanager
+def progress(work: str) -> Iterator[None]:
+    """A spinner on a terminal; elsewhere one line, if the work takes long."""
+    if sys.stderr.isatty():
+        with Console(stderr=True).status(Text(work)):
+            yield
+        return
+    timer = threading.Timer(_QUIET_SECONDS, print, [f"{work}..."], {"file": sys.stderr, "flush": True})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
