@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -79,7 +79,11 @@ class Value:
 Operand = Value | Size | float
 
 
-def topological(roots: Iterable[Value], is_leaf: Callable[[Value], bool] = lambda value: False) -> list[Value]:
+def topological(
+    roots: Iterable[Value],
+    is_leaf: Callable[[Value], bool] = lambda value: False,
+    operands: Callable[[Value], Sequence[Value]] = lambda value: value.inputs,
+) -> list[Value]:
     """Everything that the roots depend on, inputs first. Iterative, since graphs can be very deep."""
     order: list[Value] = []
     seen: set[Value] = set()
@@ -92,7 +96,7 @@ def topological(roots: Iterable[Value], is_leaf: Callable[[Value], bool] = lambd
             seen.add(value)
             stack.append((value, True))
             if not is_leaf(value):
-                stack.extend((operand, False) for operand in reversed(value.inputs))
+                stack.extend((operand, False) for operand in reversed(operands(value)))
     return order
 
 

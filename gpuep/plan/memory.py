@@ -32,7 +32,7 @@ class MemoryPlanner:
         end = len(plan.launches)
         spans: dict[Buffer, tuple[int, int]] = dict.fromkeys(plan.inputs, (-1, -1))
         for time, launch in enumerate(plan.launches):
-            for buffer in launch.buffers:
+            for buffer in launch.reads_and_writes:
                 if buffer.weight is None:
                     spans[buffer] = (spans.get(buffer, (time, time))[0], time)
         # Inputs stay intact, so that launching a plan twice gives the same result as launching it once.

@@ -86,6 +86,10 @@ class Launch:
     call: LibraryCall | None = None  # The preferred way to do the same work.
     note: str | None = None
 
+    @property
+    def reads_and_writes(self) -> tuple[Buffer, ...]:
+        return (*self.buffers, *(operand.buffer for operand in (self.call.operands if self.call else ())))
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -1,0 +1,137 @@
+"""The few words in which CUDA C++ and OpenCL C differ, as macros, and the functions that all kernels share."""
+
+import math
+
+from gpuep.codegen.target import Target
+from gpuep.ir.approximations import ERF, TANH, Rational
+
+_CUDA = """\
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define FUNCTION static __device__ __forceinline__
+#define GLOBAL
+#define RESTRICT __restrict__
+#define SHARED __shared__ __attribute__((aligned(16)))
+#define SHARED_POINTER
+#define BARRIER __syncthreads()
+#define GROUP blockIdx.x
+#define THREAD threadIdx.x
+#define RAISE(status, fault) atomicMax(status, (int)fault)
+#define as_uint __float_as_uint
+#define as_float __uint_as_float
+#define as_ulong(x) (u64)__double_as_longlong(x)
+#define as_double(x) __longlong_as_double((i64)(x))
+#define load_half(pointer, offset) half_to_float((pointer)[offset])
+#define store_half(pointer, offset, x) (pointer)[offset] = float_to_half(x)
+#define float_exp expf
+#define float_tanh tanhf
+#define float_erf erff
+typedef long long i64;
+typedef unsigned long long u64;
+#ifdef __CUDA_ARCH__
+FUNCTION float half_to_float(u16 bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
+FUNCTION u16 float_to_half(float x) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }
+#endif
+"""
+
+_OPENCL = """\
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+#define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
+#define FUNCTION static inline __attribute__((always_inline))
+#define GLOBAL __global
+#define RESTRICT restrict
+#define SHARED __local __attribute__((aligned(16)))
+#define SHARED_POINTER __local
+#define BARRIER barrier(CLK_LOCAL_MEM_FENCE)
+#define GROUP get_group_id(0)
+#define THREAD get_local_id(0)
+#define RAISE(status, fault) atomic_max(status, (int)fault)
+#define load_half(pointer, offset) vload_half(offset, (__global const half*)(pointer))
+#define store_half(pointer, offset, x) vstore_half(x, offset, (__global half*)(pointer))
+typedef long i64;
+typedef unsigned long u64;
+FUNCTION float half_to_float(u16 bits) { return vload_half(0, (const half*)&bits); }
+FUNCTION u16 float_to_half(float x) { u16 bits; vstore_half(x, 0, (half*)&bits); return bits; }
+"""
+
+_OPENCL_GPU = """\
+#define float_exp exp
+#define float_tanh tanh
+#define float_erf erf
+"""
+
+_INTEGERS = """\
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned int u32;
+"""
+
+_COMMON = """\
+FUNCTION float bfloat_to_float(u16 bits) { return as_float((u32)bits << 16); }
+FUNCTION u16 float_to_bfloat(float x) {
+  return x != x ? 0x7fc0 : (as_uint(x) + 0x7fff + (as_uint(x) >> 16 & 1)) >> 16;
+}
+FUNCTION index_t floor_divide(index_t a, index_t b) { return a / b - (a % b < 0); }
+FUNCTION index_t floor_modulo(index_t a, index_t b) { return a % b + (a % b < 0 ? b : 0); }
+FUNCTION index_t least(index_t a, index_t b) { return a < b ? a : b; }
+FUNCTION index_t greatest(index_t a, index_t b) { return a < b ? b : a; }
+FUNCTION u64 integer_power(u64 base, u64 exponent) {
+  u64 result = 1;
+  for (; exponent; exponent >>= 1, base *= base) if (exponent & 1) result *= base;
+  return result;
+}
+"""
+
+
+def _polynomial(coefficients: tuple[float, ...], variable: str) -> str:
+    text = f"{coefficients[0]!r}f"
+    for coefficient in coefficients[1:]:
+        text = f"({text} * {variable} + {coefficient!r}f)"
+    return text
+
+
+def _rational(name: str, fit: Rational) -> str:
+    return f"""\
+FUNCTION float {name}(float x) {{
+  const float square = x * x;
+  const float y = x * {_polynomial(fit.numerator, "square")} / {_polynomial(fit.denominator, "square")};
+  return x > {fit.limit}f ? 1.0f : x < -{fit.limit}f ? -1.0f : y;
+}}
+"""
+
+
+def _cpu_functions(width: int) -> str:
+    """A CPU driver's own exp, tanh and erf have branches or calls, which keep a loop from being vectorised."""
+    hints = f"vectorize(assume_safety) vectorize_width({width}) interleave_count(1) unroll(disable)"
+    return f"""\
+#define VECTORIZE _Pragma("clang loop {hints}")
+#if defined(__clang__) && !defined(__SPIR__)
+#define PREFETCH(address) __builtin_prefetch((const void*)(size_t)(address), 0, 2)
+#else
+#define PREFETCH(address)
+#endif
+FUNCTION float float_exp(float x) {{
+  x = x < -104.0f ? -104.0f : x;
+  x = x > 89.0f ? 89.0f : x;
+  const float shifted = x * {1 / math.log(2)!r}f + 12582912.0f;  // Adding 1.5 * 2^23 rounds to an integer.
+  const float whole = shifted - 12582912.0f;
+  const float rest = x - whole * 0.693359375f + whole * {0.693359375 - math.log(2)!r}f;
+  const int power = as_int(shifted) - 0x4b400000, part = power >> 1;  // Two factors, as 2^128 is no float.
+  const float series = {_polynomial(tuple(1 / math.factorial(n) for n in range(7, -1, -1)), "rest")};
+  return series * as_float((u32)(part + 127) << 23) * as_float((u32)(power - part + 127) << 23);
+}}
+// Integers in the order of the floats, since only an integer maximum vectorises. The mapping is its own inverse.
+FUNCTION int ordered(int bits) {{ return bits ^ (bits >> 31 & 0x7fffffff); }}
+{_rational("float_erf", ERF)}{_rational("float_tanh", TANH)}"""
+
+
+def prelude(target: Target, wide_indices: bool) -> str:
+    parts = [_INTEGERS, _CUDA if target.dialect == "cuda" else _OPENCL]
+    parts += [f"typedef {'i64' if wide_indices else 'i32'} index_t;\n", _COMMON]
+    if target.dialect == "opencl":
+        parts.append(_cpu_functions(target.vector_width) if target.schedule == "cpu" else _OPENCL_GPU)
+    return "".join(parts)

@@ -1,0 +1,140 @@
+"""From a graph of primitives to a plan."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from gpuep import debug
+from gpuep.codegen import cpu_loops, cpu_product, gpu_loops, gpu_product
+from gpuep.codegen.dialects import prelude
+from gpuep.codegen.prepare import prepare
+from gpuep.codegen.scalars import STORAGE_TYPES
+from gpuep.codegen.schedule import Schedule
+from gpuep.codegen.target import Target
+from gpuep.codegen.writer import Assembly
+from gpuep.ir.composites import DECOMPOSITIONS
+from gpuep.ir.dtypes import FLOAT64
+from gpuep.ir.fuse import CONTRACTIONS, FUSIBLE, Group, fuse
+from gpuep.ir.graph import Graph, Value, is_weight, topological
+from gpuep.ir.guards import less
+from gpuep.ir.indexing import as_strided, without_reshape
+from gpuep.ir.optimize import optimize
+from gpuep.plan.steps import Buffer, Claim, Launch, LibraryCall, Plan, Strided
+
+_SCHEDULES: dict[str, dict[str, Callable[[Value, Target], Schedule]]] = {
+    "cpu": {
+        "matmul": cpu_product.schedule,
+        "conv": cpu_product.schedule,
+    },
+    "gpu": {
+        "matmul": gpu_product.schedule,
+        "conv": gpu_product.schedule,
+    },
+}
+# The margin is for the threads and tiles that lie past a tensor's end.
+_LARGEST_NARROW_INDEX = 2**30
+
+
+def type_refusal(value: Value, target: Target) -> str | None:
+    for dtype in (value.dtype, *(() if is_weight(value) else (operand.dtype for operand in value.inputs))):
+        if dtype not in STORAGE_TYPES or (dtype == FLOAT64 and not target.float64):
+            return f"has no {'string' if dtype.hasobject else dtype} tensors"
+    known = {"input", "constant", *FUSIBLE, *DECOMPOSITIONS, *_SCHEDULES[target.schedule]}
+    return None if is_weight(value) or value.primitive in known else f"has no kernel for {value.primitive}"
+
+
+def build_plan(graph: Graph, target: Target) -> tuple[Plan, dict[str, Value]]:
+    """The plan, and the constants that it keeps resident."""
+    table = _SCHEDULES[target.schedule]
+    graph = prepare(optimize(graph, target.precision), target, table)
+    debug.report("graph", lambda: f"# prepared\n{graph}\n")
+    schedules = {
+        value: table[value.primitive](value, target)
+        for value in graph.values()
+        if value.primitive in table and not is_weight(value)
+    }
+    claims, notes = _offer_to_libraries(graph, target)
+    bases = {value: [_base(operand) for operand in claim.operands] for value, claim in claims.items()}
+    stored = [value for schedule in schedules.values() for value in schedule.stored]
+    stored += [each for value, claim in claims.items() for each in (claim.result, *bases[value])]
+
+    def operands(value: Value) -> Sequence[Value]:
+        return [*schedules[value].operands, *bases.get(value, ())] if value in schedules else value.inputs
+
+    groups = fuse(stored, graph.outputs, operands)
+    values = topological(graph.outputs, is_weight, operands)
+    weights = [value for value in values if is_weight(value)]
+    buffers = {value: Buffer(value.shape, value.dtype, value.key) for value in weights}
+    buffers |= {value: Buffer(value.shape, value.dtype) for value in (*graph.inputs, *(group.root for group in groups))}
+    assembly = Assembly(target, graph.symbols, buffers)
+    launches: list[Launch] = []
+    for group in groups:
+        if group.anchor is None:
+            loops = cpu_loops if target.schedule == "cpu" else gpu_loops
+            launches.append((loops.reduction if group.reductions else loops.pointwise)(assembly, group))
+            continue
+        written = schedules[group.anchor].write(assembly, group)
+        call = _library_call(claims.get(group.anchor), group, buffers) if len(written) == 1 else None
+        launches += [replace(launch, call=call, note=notes.get(group.anchor)) for launch in written]
+    outputs = tuple(buffers[without_reshape(output)] for output in graph.outputs)
+    wide = not all(less(size, _LARGEST_NARROW_INDEX) for size in {value.size for value in values})
+    plan = Plan(
+        symbols=graph.symbols,
+        inputs=tuple(buffers[value] for value in graph.inputs),
+        outputs=outputs,
+        output_shapes=tuple(output.shape for output in graph.outputs),
+        resident=graph.resident,
+        launches=tuple(launches),
+        prelude=prelude(target, wide),
+        faults=tuple(assembly.faults),
+    )
+    used = {*outputs, *(buffer for launch in launches for buffer in launch.reads_and_writes)}
+    return plan, {str(value.key): value for value in weights if buffers[value] in used}
+
+
+def _offer_to_libraries(graph: Graph, target: Target) -> tuple[dict[Value, Claim], dict[Value, str]]:
+    users = graph.users()
+    claims: dict[Value, Claim] = {}
+    notes: dict[Value, str] = {}
+    taken: set[Value | None] = set()
+
+    def sole_reader(value: Value) -> Value | None:
+        readers = users.get(value, [])
+        return readers[0] if len(readers) == 1 and readers[0] not in taken else None
+
+    # Where two contractions meet in a sum, the later one takes it, as it does in fusion.
+    for value in reversed(users):
+        if value.primitive not in CONTRACTIONS or is_weight(value):
+            continue
+        value.builder.origins = value.origins
+        for library in target.libraries:
+            answer = library.claim(value, sole_reader)
+            if isinstance(answer, str):
+                notes[value] = answer
+            elif answer is not None:
+                claims[value] = answer
+                notes.pop(value, None)
+                link: Value | None = value
+                while link is not None and link is not answer.result:
+                    link = sole_reader(link)
+                    taken.add(link)
+                break
+    return claims, notes
+
+
+def _base(operand: Value) -> Value:
+    """What has to be in memory for a library to address an operand by strides."""
+    strided = as_strided(operand)
+    return strided[0] if strided else without_reshape(operand)
+
+
+def _library_call(claim: Claim | None, group: Group, buffers: dict[Value, Buffer]) -> LibraryCall | None:
+    if claim is None or group.root is not without_reshape(claim.result):
+        return None
+
+    def describe(value: Value, base: Value) -> Strided:
+        strided = as_strided(value, {base})
+        assert strided is not None
+        return Strided(buffers[base], strided[1], value.shape, strided[2])
+
+    operands = tuple(describe(operand, _base(operand)) for operand in claim.operands)
+    return LibraryCall(claim, operands, describe(claim.result, group.root))
