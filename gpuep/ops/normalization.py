@@ -7,7 +7,10 @@ from gpuep.ir import primitives as p
 from gpuep.ir.composites import mean, widen
 from gpuep.ir.dtypes import FLOAT32
 from gpuep.ir.graph import Value
+from gpuep.ir.sizes import product
+from gpuep.ops.activations import rounded_once
 from gpuep.ops.registry import Context, operator
+from gpuep.ops.spatial import channels_first, channels_last
 
 
 def trailing_axes(x: Value, axis: int) -> range:
@@ -82,6 +85,72 @@ def layer_normalization(
     return [result, p.cast(average, FLOAT32), p.cast(inverse_root(variance, epsilon), FLOAT32)]
 
 
+@operator("RMSNormalization")
+@operator("SimplifiedLayerNormalization")
+def rms_normalization(
+    context: Context, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Value]:
+    axes = trailing_axes(x, axis)
+    result = affine(p.cast(composites.normalize(x, axes, epsilon, center=False), scale.dtype), scale)
+    if not context.wants(1):
+        return [result]
+    return [result, p.cast(inverse_root(mean(widen(x) * widen(x), axes), epsilon), FLOAT32)]
+
+
+@operator("InstanceNormalization")
+def instance_normalization(context: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return affine(composites.normalize(x, range(2, x.rank), epsilon), _by_channel(scale, x), _by_channel(bias, x))
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    context: Context,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    grouped = p.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups * product(x.shape[2:])))
+    normalized = composites.normalize(grouped, [2], epsilon)
+    if context.node.opset >= 21:  # Scale and bias are per channel; before, they were per group.
+        normalized = p.reshape(normalized, x.shape)
+    return p.reshape(affine(normalized, _by_channel(scale, normalized), _by_channel(bias, normalized)), x.shape)
+
+
+@operator("MeanVarianceNormalization")
+@rounded_once
+def mean_variance_normalization(
+    context: Context, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    average, variance = moments(x, axes or range(x.rank))
+    return (x - average) / (p.apply("sqrt", variance) + epsilon)
+
+
+@operator("LpNormalization")
+@rounded_once
+def lp_normalization(context: Context, x: Value, *, axis: int = -1, **attributes: int) -> Value:
+    if attributes.get("p", 2) == 1:
+        norm = p.reduce("add", p.apply("abs", x), [axis])
+    else:
+        norm = p.apply("sqrt", p.reduce("add", x * x, [axis]))
+    return p.apply("where", p.apply("equal", norm, 0), 0, x / norm)
+
+
+@operator("LRN")
+@rounded_once
+def local_response_normalization(
+    context: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    x = channels_last(x)
+    squares = p.reshape(x * x, (product(x.shape[:-1]), x.shape[-1], 1))
+    windows = p.window(p.pad(squares, (0, (size - 1) // 2, 0), (0, size // 2, 0)), (size,), (1,), (1,))
+    sums = p.reshape(p.reduce("add", windows, [2]), x.shape)
+    return channels_first(x * p.apply("power", sums * (alpha / size) + bias, -beta))
+
+
 def _softmax_axes(context: Context, x: Value, axis: int | None) -> Sequence[int]:
     """Before opset 13 these operators treat all the axes from `axis` on as one."""
     if context.node.opset >= 13:
@@ -92,3 +161,14 @@ def _softmax_axes(context: Context, x: Value, axis: int | None) -> Sequence[int]
 @operator("Softmax")
 def softmax(context: Context, x: Value, *, axis: int | None = None) -> Value:
     return composites.softmax(x, _softmax_axes(context, x, axis))
+
+
+@operator("LogSoftmax")
+@rounded_once
+def log_softmax(context: Context, x: Value, *, axis: int | None = None) -> Value:
+    axes = _softmax_axes(context, x, axis)
+    shifted = x - p.reduce("maximum", x, axes)
+    # The peak's own 1 stays out of the sum, where it would swallow a small remainder.
+    is_peak = p.apply("equal", shifted, 0)
+    rest = p.reduce("add", p.apply("where", is_peak, 0, p.apply("exp", shifted)), axes)
+    return shifted - p.apply("log1p", rest + (p.reduce("add", p.cast(is_peak, x.dtype), axes) - 1))

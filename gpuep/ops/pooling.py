@@ -3,13 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+from gpuep.errors import InvalidArgument
 from gpuep.ir import primitives as p
 from gpuep.ir.composites import mean, widen
 from gpuep.ir.dtypes import is_float, reduction_identity
 from gpuep.ir.graph import Value
+from gpuep.ir.guards import hints, same_shape
 from gpuep.ir.sizes import minimum, product
 from gpuep.ops.registry import Context, operator
 from gpuep.ops.spatial import Geometry, along, channels_first, channels_last, geometry
+
+_NOWHERE = 2**62  # Beyond every index.
 
 
 def _round_up(sliding: Geometry, ceil_mode: int) -> Geometry:
@@ -18,11 +22,6 @@ def _round_up(sliding: Geometry, ceil_mode: int) -> Geometry:
         return sliding
     ends = zip(sliding.after, sliding.strides, sliding.spans, strict=True)
     return replace(sliding, after=tuple(minimum(after + stride - 1, span - 1) for after, stride, span in ends))
-
-
-def _windows(x: Value, sliding: Geometry, fill: float = 0) -> Value:
-    padded = p.pad(channels_last(x), (0, *sliding.before, 0), (0, *sliding.after, 0), fill)
-    return p.window(padded, sliding.kernel, sliding.strides, sliding.dilations)
 
 
 def _taps(windows: Value) -> range:
@@ -45,7 +44,7 @@ def max_pool(
     **placement: Any,
 ) -> list[Value]:
     sliding = _round_up(geometry(x.shape[2:], kernel_shape, **placement), ceil_mode)
-    windows = _windows(x, sliding, reduction_identity("maximum", x.dtype))
+    windows = sliding.windows(channels_last(x), reduction_identity("maximum", x.dtype))
     result = channels_first(_pool("maximum", windows))
     if not context.wants(1):
         return [result]
@@ -54,8 +53,8 @@ def max_pool(
     is_peak = p.apply("equal", windows, p.reduce("maximum", windows, _taps(windows)))
     if is_float(x.dtype):
         is_peak = p.apply("or", is_peak, p.apply("isnan", windows))
-    places = _windows(p.reshape(p.iota(context.builder, area), (1, 1, *space)), sliding, 2**62)
-    place = channels_first(_pool("minimum", p.apply("where", is_peak, places, 2**62)))
+    places = sliding.windows(p.reshape(p.iota(context.builder, area), (1, *space, 1)), _NOWHERE)
+    place = channels_first(_pool("minimum", p.apply("where", is_peak, places, _NOWHERE)))
     if storage_order:
         columns_first = p.reshape(p.iota(context.builder, area), space[::-1])
         place = p.gather(p.reshape(p.transpose(columns_first, range(len(space))[::-1]), (area,)), [place])
@@ -75,7 +74,7 @@ def average_pool(
 ) -> Value:
     given = geometry(x.shape[2:], kernel_shape, **placement)
     sliding = _round_up(given, ceil_mode)
-    result = _pool("add", _windows(widen(x), sliding))
+    result = _pool("add", sliding.windows(widen(channels_last(x))))
     counts = context.builder.constant(1, result.dtype)
     for axis, (size, taps) in enumerate(zip(x.shape[2:], kernel_shape, strict=True)):
         # Taps count from `low` up to `high`, as places in the padded axis.
@@ -104,7 +103,9 @@ def _root(sums: Value, order: float) -> Value:
 def lp_pool(context: Context, x: Value, *, kernel_shape: tuple[int, ...], ceil_mode: int = 0, **others: Any) -> Value:
     order = others.pop("p", 2)
     sliding = _round_up(geometry(x.shape[2:], kernel_shape, **others), ceil_mode)
-    return channels_first(p.cast(_root(_pool("add", _windows(_powers(x, order), sliding)), order), x.dtype))
+    return channels_first(
+        p.cast(_root(_pool("add", sliding.windows(_powers(channels_last(x), order))), order), x.dtype)
+    )
 
 
 @operator("GlobalAveragePool")
@@ -122,3 +123,22 @@ def global_lp_pool(context: Context, x: Value, **attributes: float) -> Value:
     order = attributes.get("p", 2)
     sums = p.reduce("add", _powers(channels_last(x), order), range(1, x.rank - 1))
     return channels_first(p.cast(_root(sums, order), x.dtype))
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    context: Context,
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: tuple[int, ...],
+    **placement: Any,
+) -> Value:
+    if not same_shape(x.shape, indices.shape):
+        raise InvalidArgument(f"indices of shape {hints(indices.shape)} do not fit the input of {hints(x.shape)}")
+    sliding = geometry(x.shape[2:], kernel_shape, **placement)
+    axes = zip(x.shape[2:], sliding.strides, sliding.kernel, sliding.before, sliding.after, strict=True)
+    space = [(size - 1) * stride + taps - before - after for size, stride, taps, before, after in axes]
+    shape = context.sizes(output_shape) if output_shape else [*x.shape[:2], *space]
+    return p.reshape(p.scatter(p.full(context.builder, (product(shape),), 0, x.dtype), [indices], x), shape)
