@@ -188,7 +188,7 @@ def reduce(function: str, x: Value, axes: Sequence[int]) -> Value:
 
 
 def scan(function: str, x: Value, axis: int) -> Value:
-    """The running sum (add) or product (multiply), each element included."""
+    """The running result of add, multiply or logaddexp, each element included."""
     return x.builder.add("scan", (x,), x.shape, x.dtype, function=function, axis=normalize_axis(axis, x.rank))
 
 

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from gpuep.errors import InvalidArgument
 from gpuep.ir import primitives as p
 from gpuep.ir.composites import widen
 from gpuep.ir.graph import Operand, Value
 from gpuep.ops.elementwise import clamp
-from gpuep.ops.registry import Context, operator
+from gpuep.ops.registry import Context, choose, operator
 
 
 def rounded_once(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -72,9 +71,13 @@ def celu(context: Context, x: Value, *, alpha: float = 1.0) -> Value:
 
 @operator("Gelu")
 def gelu(context: Context, x: Value, *, approximate: str = "none") -> Value:
-    if approximate not in ("none", "tanh"):
-        raise InvalidArgument(f"approximate is none or tanh, not {approximate!r}")
-    return p.apply("gelu_tanh" if approximate == "tanh" else "gelu", x)
+    return p.apply(choose("approximate", approximate, {"none": "gelu", "tanh": "gelu_tanh"}), x)
+
+
+@operator("GeGLU")
+@rounded_once
+def gated_gelu(context: Context, gate: Value, x: Value, *, approximate: str = "none") -> Value:
+    return gelu(context, gate, approximate=approximate) * widen(x)
 
 
 @operator("HardSigmoid")
@@ -93,6 +96,12 @@ def hard_swish(context: Context, x: Value) -> Value:
 @rounded_once
 def swish(context: Context, x: Value, *, alpha: float = 1.0) -> Value:
     return x * p.apply("sigmoid", x * alpha)
+
+
+@operator("SwiGLU")
+@rounded_once
+def gated_swish(context: Context, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
+    return swish(context, gate, alpha=alpha) * widen(x)
 
 
 @operator("Softplus")

@@ -5,23 +5,24 @@ from functools import partial, reduce
 
 import numpy as np
 
-from gpuep.errors import InvalidArgument
 from gpuep.ir import primitives as p
 from gpuep.ir.builder import broadcast_shapes
 from gpuep.ir.composites import widen
 from gpuep.ir.dtypes import FLOAT64, is_float
 from gpuep.ir.graph import Operand, Value
 from gpuep.ir.simplify import uniform_content
-from gpuep.ops.registry import Context, operator
+from gpuep.ops.registry import Context, choose, operator
 
-_PLAIN = {
-    **{name: name.lower() for name in ("Abs", "Ceil", "Floor", "Sqrt", "Exp", "Log", "IsNaN", "Equal", "Less")},
-    **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sigmoid", "Where")},
-    **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
-    **{prefix + name: name.lower() for prefix in ("", "Bitwise") for name in ("Not", "And", "Or", "Xor")},
-    **{"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"},
-    **{"Neg": "negative", "Round": "rint", "LessOrEqual": "less_equal"},
-}
+_SAME_NAMES = (
+    *("Abs", "Ceil", "Floor", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Sigmoid", "IsNaN", "Equal", "Less", "Where"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+)
+_PLAIN = (
+    {name: name.lower() for name in _SAME_NAMES}
+    | {prefix + name: name.lower() for prefix in ("", "Bitwise") for name in ("Not", "And", "Or", "Xor")}
+    | {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
+    | {"Neg": "negative", "Round": "rint", "LessOrEqual": "less_equal"}
+)
 _VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
 
 
@@ -103,22 +104,24 @@ def power(context: Context, x: Value, y: Value) -> Value:
     return p.cast(p.apply("power", p.cast(x, common), p.cast(y, common)), x.dtype)
 
 
+def floor_remainder(a: Value, b: Value) -> Value:
+    """The remainder with the divisor's sign, zeros included. It folds on sizes."""
+    rest = p.apply("remainder", a, b)
+    if a.dtype.kind == "u":
+        return rest
+    if_positive = p.apply("where", p.apply("less", rest, 0), rest + b, p.apply("abs", rest))
+    if_negative = p.apply("where", p.apply("less", 0, rest), rest + b, -p.apply("abs", rest))
+    return p.apply("where", p.apply("less", b, 0), if_negative, if_positive)
+
+
 @operator("Mod")
 def modulo(context: Context, a: Value, b: Value, *, fmod: int = 0) -> Value:
-    rest = p.apply("remainder", a, b)
-    if fmod or a.dtype.kind == "u":
-        return rest
-    # The result takes the divisor's sign. Written with `where` alone, this also folds on sizes.
-    if_positive = p.apply("where", p.apply("less", rest, 0), rest + b, rest)
-    if_negative = p.apply("where", p.apply("less", 0, rest), rest + b, rest)
-    return p.apply("where", p.apply("less", b, 0), if_negative, if_positive)
+    return p.apply("remainder", a, b) if fmod else floor_remainder(a, b)
 
 
 @operator("BitShift")
 def bit_shift(context: Context, x: Value, y: Value, *, direction: str) -> Value:
-    if direction not in ("LEFT", "RIGHT"):
-        raise InvalidArgument(f"direction is LEFT or RIGHT, not {direction!r}")
-    return p.apply(f"{direction.lower()}_shift", x, y)
+    return p.apply(choose("direction", direction, {"LEFT": "left_shift", "RIGHT": "right_shift"}), x, y)
 
 
 @operator("Clip")

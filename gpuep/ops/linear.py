@@ -1,7 +1,13 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
+from gpuep.errors import InvalidArgument
+from gpuep.ir import guards
 from gpuep.ir import primitives as p
+from gpuep.ir.composites import widen
+from gpuep.ir.dtypes import FLOAT64, is_float
 from gpuep.ir.graph import Value
+from gpuep.ir.sizes import product
+from gpuep.ops.reductions import find_extreme
 from gpuep.ops.registry import Context, operator
 
 
@@ -25,5 +31,35 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    result = p.matmul(p.transpose(a, (1, 0)) if transA else a, p.transpose(b, (1, 0)) if transB else b) * alpha
-    return result if c is None or beta == 0 else result + p.broadcast(c * beta, result.shape)
+    if b.rank != 2:
+        raise InvalidArgument(f"B must be a matrix, not of rank {b.rank}")
+    a = p.move_axis(a, -1, -2) if transA and a.rank > 1 else a
+    result = matmul(context, a, p.transpose(b, (1, 0)) if transB else b)
+    if not is_float(a.dtype) and (alpha % 1 or beta % 1):
+        result, c = p.cast(result, FLOAT64), c and p.cast(c, FLOAT64)
+    result = result * alpha
+    return p.cast(result if c is None or beta == 0 else result + p.broadcast(c * beta, result.shape), a.dtype)
+
+
+@operator("Det")
+def determinant(context: Context, x: Value) -> Value:
+    """Gaussian elimination with partial pivoting. It is unrolled, so each size of matrix compiles anew."""
+    if x.rank < 2 or not guards.equal(x.shape[-1], x.shape[-2]):
+        raise InvalidArgument(f"shape {guards.hints(x.shape)} does not end in a square matrix")
+    size, count = guards.concrete(x.shape[-1]), product(x.shape[:-2])
+    rest = p.reshape(widen(x), (count, size, size))
+    result = p.full(x.builder, (count, 1, 1), 1, rest.dtype)
+    for left in reversed(range(size)):
+        best = find_extreme("maximum", p.apply("abs", p.narrow(rest, 2, 0, 1)), 1)
+        members = p.reshape(p.iota(x.builder, count), (count, 1))
+        top = p.gather(rest, [members, p.reshape(best, (count, 1))])
+        pivot = p.narrow(top, 2, 0, 1)
+        result = result * p.apply("where", p.apply("equal", best, 0), pivot, -pivot)
+        # The first row takes the place of the pivot's.
+        rows = p.reshape(p.iota(x.builder, left), (1, left)) + 1
+        below = p.gather(
+            rest, [members, p.apply("where", p.apply("equal", rows, p.reshape(best, (count, 1))), 0, rows)]
+        )
+        factors = p.narrow(below, 2, 0, 1) / p.apply("where", p.apply("equal", pivot, 0), 1, pivot)
+        rest = p.narrow(below, 2, 1, left) - factors * p.narrow(top, 2, 1, left)
+    return p.cast(p.reshape(result, x.shape[:-2]), x.dtype)

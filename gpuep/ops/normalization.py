@@ -166,7 +166,10 @@ def softmax(context: Context, x: Value, *, axis: int | None = None) -> Value:
 @operator("LogSoftmax")
 @rounded_once
 def log_softmax(context: Context, x: Value, *, axis: int | None = None) -> Value:
-    axes = _softmax_axes(context, x, axis)
+    return log_probabilities(x, _softmax_axes(context, x, axis))
+
+
+def log_probabilities(x: Value, axes: Sequence[int]) -> Value:
     shifted = x - p.reduce("maximum", x, axes)
     # The peak's own 1 stays out of the sum, where it would swallow a small remainder.
     is_peak = p.apply("equal", shifted, 0)

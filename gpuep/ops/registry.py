@@ -3,12 +3,13 @@
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 from gpuep import ops
+from gpuep.errors import InvalidArgument
 from gpuep.ir.builder import Builder
 from gpuep.ir.dtypes import Array
 from gpuep.ir.graph import Value
@@ -51,6 +52,7 @@ class Expansion:
     nodes: tuple[Node, ...]
 
 
+Option = TypeVar("Option")
 Function = TypeVar("Function", bound=Callable[..., Any])
 _OPERATORS: dict[tuple[str, str], dict[int, Callable[..., Any]]] = {}
 
@@ -78,3 +80,10 @@ def operators() -> dict[tuple[str, str], dict[int, Callable[..., Any]]]:
 def find(node: Node) -> Callable[..., Any] | None:
     versions = operators().get((node.domain, node.op_type), {})
     return versions.get(max((since for since in versions if since <= node.opset), default=0))
+
+
+def choose(name: str, setting: str, options: Mapping[str, Option]) -> Option:
+    """What a string attribute selects."""
+    if setting not in options:
+        raise InvalidArgument(f"{name} is one of {', '.join(options)}, not {setting!r}")
+    return options[setting]

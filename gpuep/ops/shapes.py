@@ -8,7 +8,7 @@ from gpuep.ir import primitives as p
 from gpuep.ir.builder import broadcast_shapes
 from gpuep.ir.graph import Value
 from gpuep.ir.sizes import product
-from gpuep.ops.registry import Context, operator
+from gpuep.ops.registry import Context, choose, operator
 
 
 @operator("Shape")
@@ -88,18 +88,12 @@ def tile(context: Context, x: Value, repeats: Value) -> Value:
     return p.reshape(repeated, [count * size for count, size in pairs])
 
 
-def _by_mode(mode: str, depth_first: Sequence[int], column_first: Sequence[int]) -> Sequence[int]:
-    if mode not in ("DCR", "CRD"):
-        raise InvalidArgument(f"mode is DCR or CRD, not {mode!r}")
-    return depth_first if mode == "DCR" else column_first
-
-
 @operator("DepthToSpace")
 def depth_to_space(context: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
     blocks = (blocksize, blocksize, depth) if mode == "DCR" else (depth, blocksize, blocksize)
-    order = _by_mode(mode, (0, 3, 4, 1, 5, 2), (0, 1, 4, 2, 5, 3))
+    order = choose("mode", mode, {"DCR": (0, 3, 4, 1, 5, 2), "CRD": (0, 1, 4, 2, 5, 3)})
     moved = p.transpose(p.reshape(x, (batch, *blocks, height, width)), order)
     return p.reshape(moved, (batch, depth, height * blocksize, width * blocksize))
 
@@ -108,6 +102,6 @@ def depth_to_space(context: Context, x: Value, *, blocksize: int, mode: str = "D
 def space_to_depth(context: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
     rows, columns = height // blocksize, width // blocksize
-    order = _by_mode(mode, (0, 3, 5, 1, 2, 4), (0, 1, 3, 5, 2, 4))
+    order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
     moved = p.transpose(p.reshape(x, (batch, channels, rows, blocksize, columns, blocksize)), order)
     return p.reshape(moved, (batch, channels * blocksize**2, rows, columns))

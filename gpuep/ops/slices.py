@@ -38,6 +38,11 @@ def slice_axis(x: Value, axis: int, start: Size, end: Size, step: int = 1) -> Va
     return p.narrow(x, axis, start, ceil_divide(span, abs(step)), step)
 
 
+def reverse_axis(x: Value, axis: int) -> Value:
+    size = x.shape[p.normalize_axis(axis, x.rank)]
+    return p.narrow(x, axis, size - 1, size, -1)
+
+
 def _slice(
     x: Value, starts: Sequence[Size], ends: Sequence[Size], axes: Sequence[int] | None, steps: Sequence[int] | None
 ) -> Value:
