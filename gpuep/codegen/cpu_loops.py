@@ -51,9 +51,7 @@ def _chunks(writer: Writer, outer: Shape, length: Size, chunk: int, groups: int)
     with share(writer, product(outer) * ceil_divide(length, chunk), groups) as task:
         *index, part = unflatten(task, (*outer, ceil_divide(length, chunk)))
         start = writer.index(part * chunk)
-        # Named here, so that the inner loop is free of divisions.
-        named = tuple(writer.define("at", writer.index(each), size) for each, size in zip(index, outer, strict=True))
-        yield named, start, f"least({start} + {chunk}, {writer.index(length)})"
+        yield writer.named(index, outer), start, f"least({start} + {chunk}, {writer.index(length)})"
 
 
 def pointwise(assembly: Assembly, group: Group) -> Launch:

@@ -40,7 +40,6 @@ class _Side:
 
 
 def schedule(value: Value, target: Target) -> Schedule:
-    value.builder.origins = value.origins
     problem = as_product(value)
     return Schedule([problem.left, problem.right, *problem.bias], partial(_write, problem))
 

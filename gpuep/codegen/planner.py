@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpuep import debug
-from gpuep.codegen import cpu_loops, cpu_product, gpu_loops, gpu_product
+from gpuep.codegen import cpu_attention, cpu_loops, cpu_product, gpu_loops, gpu_product
 from gpuep.codegen.dialects import prelude
 from gpuep.codegen.prepare import prepare
 from gpuep.codegen.scalars import STORAGE_TYPES
@@ -24,6 +24,7 @@ _SCHEDULES: dict[str, dict[str, Callable[[Value, Target], Schedule]]] = {
     "cpu": {
         "matmul": cpu_product.schedule,
         "conv": cpu_product.schedule,
+        "attention": cpu_attention.schedule,
     },
     "gpu": {
         "matmul": gpu_product.schedule,
@@ -47,11 +48,11 @@ def build_plan(graph: Graph, target: Target) -> tuple[Plan, dict[str, Value]]:
     table = _SCHEDULES[target.schedule]
     graph = prepare(optimize(graph, target.precision), target, table)
     debug.report("graph", lambda: f"# prepared\n{graph}\n")
-    schedules = {
-        value: table[value.primitive](value, target)
-        for value in graph.values()
-        if value.primitive in table and not is_weight(value)
-    }
+    schedules: dict[Value, Schedule] = {}
+    for value in graph.values():
+        if value.primitive in table and not is_weight(value):
+            graph.builder.origins = value.origins
+            schedules[value] = table[value.primitive](value, target)
     claims, notes = _offer_to_libraries(graph, target)
     bases = {value: [_base(operand) for operand in claim.operands] for value, claim in claims.items()}
     stored = [value for schedule in schedules.values() for value in schedule.stored]

@@ -82,6 +82,11 @@ class Writer:
         self.line(f"const index_t {name} = {text};")
         return sizes.of(Symbol(name, 0, limit))
 
+    def named(self, index: Sequence[Size], shape: Sequence[Size]) -> Index:
+        """The same index, worked out here and now, which keeps its divisions out of inner loops."""
+        pairs = zip(index, shape, strict=True)
+        return tuple(at if isinstance(at, int) else self.define("at", self.index(at), size) for at, size in pairs)
+
     def assign(self, text: str, dtype: DType) -> str:
         name = self.name("value")
         self.line(f"const {scalars.register_type(dtype)} {name} = {text};")
@@ -187,11 +192,8 @@ class Writer:
         assert value.primitive in SIMPLE_VIEWS, f"{value} has no place in this kernel"
 
         def inner() -> str:
-            positions = zip(source_index(value, index), value.inputs[0].shape, strict=True)
-            short = (
-                self.define("at", self.index(p), size) if len(str(p)) > _LONGEST_INDEX else p for p, size in positions
-            )
-            return self.read(value.inputs[0], tuple(short))
+            source, at = value.inputs[0], source_index(value, index)
+            return self.read(source, self.named(at, source.shape) if len(str(at)) > _LONGEST_INDEX else at)
 
         if value.primitive == "pad":
             fill = scalars.literal(value.attributes["fill"], dtype)
