@@ -1,6 +1,6 @@
 """Rewrites that bring an optimised graph into the forms that a target's schedules handle best."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 
 from gpuep.codegen.product import as_product, windows
 from gpuep.codegen.target import Target
@@ -8,7 +8,7 @@ from gpuep.ir import primitives as p
 from gpuep.ir.composites import decompose
 from gpuep.ir.graph import Graph, Value, is_weight
 from gpuep.ir.guards import hint, less
-from gpuep.ir.rewrite import rewrite
+from gpuep.ir.rewrite import Readers, rewrite
 from gpuep.ir.sizes import product
 
 _MOST_PARTS = 16
@@ -18,7 +18,7 @@ _FEW_ROWS = 4
 def prepare(graph: Graph, target: Target, scheduled: Container[str]) -> Graph:
     """`scheduled` names the primitives that have a kernel of their own."""
 
-    def for_schedules(value: Value, _: Callable[[Value], bool]) -> Value | None:
+    def for_schedules(value: Value, _: Readers) -> Value | None:
         match value.primitive:
             case "concat" if len(value.inputs) > _MOST_PARTS:
                 return _concat_in_steps(value)
