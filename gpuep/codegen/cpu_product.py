@@ -1,6 +1,8 @@
 """The cpu schedule of matmul and conv. A task is a block of rows against one panel of the packed right side."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,10 +18,9 @@ from gpuep.ir.fuse import Group
 from gpuep.ir.graph import Value
 from gpuep.ir.guards import concrete, hint
 from gpuep.ir.indexing import Index, every_index, flatten, locate, stride, unflatten, without_reshape
-from gpuep.ir.sizes import Size, ceil_divide, maximum, minimum, product
+from gpuep.ir.sizes import Shape, Size, ceil_divide, maximum, minimum, product
 from gpuep.plan.steps import Launch
 
-_BLOCK_ROWS = 96  # Rows that share one pass over a panel.
 _BLOCK_BYTES = 32768  # Of a panel, worked on while they are in the first-level cache.
 _TAIL_ROWS = 2
 _FEW_CHANNELS = 16
@@ -42,22 +43,33 @@ def schedule(value: Value, target: Target) -> Schedule:
             source = location.base
     source = without_reshape(source)
     tile = Tile.fit(target, sum_type, problem.columns)
-    right, panels = problem.right, ceil_divide(problem.columns, tile.columns)
-    right = p.pad(right, (0,) * right.rank, (*(0,) * (right.rank - 1), panels * tile.columns - problem.columns))
-    packed = without_reshape(p.move_axis(p.reshape(right, (*right.shape[:-1], panels, tile.columns)), -2, -3))
+    packed = pack(problem.right, tile)
     is_padded = locate(left, every_index(left), {source}).margins
     zeros = [value.builder.constant(np.zeros(concrete(left.shape[-1]), sum_type))] if is_padded else []
-    kernel = _Kernel(replace(problem, value=value, left=left), tile, source, packed, zeros)
+    kernel = Kernel(replace(problem, value=value, left=left), tile, source, packed, zeros)
     return Schedule([source, packed, *zeros, *problem.bias], kernel.write, [source, packed])
 
 
+def pack(right: Value, tile: Tile) -> Value:
+    panels = ceil_divide(right.shape[-1], tile.columns)
+    right = p.pad(right, (0,) * right.rank, (*(0,) * (right.rank - 1), panels * tile.columns - right.shape[-1]))
+    return without_reshape(p.move_axis(p.reshape(right, (*right.shape[:-1], panels, tile.columns)), -2, -3))
+
+
 @dataclass(frozen=True)
-class _Kernel:
+class Kernel:
     problem: Product
     tile: Tile
     source: Value  # The memory under the left side.
     packed: Value  # [*batch, panels, depth, a tile's columns]
     zeros: list[Value]  # What a row reads where it is padding.
+
+    block_rows: ClassVar[int] = 96  # Rows that share one pass over a panel.
+    sums_each_tap: ClassVar[bool] = False  # Whether the taps are kept apart, and not added up.
+
+    @property
+    def taps(self) -> Shape:
+        return self.problem.left.shape[len(self.problem.batch) + len(self.problem.rows) : -1]
 
     def write(self, assembly: Assembly, group: Group) -> list[Launch]:
         writer, problem, tile = Writer(assembly, group), self.problem, self.tile
@@ -66,10 +78,12 @@ class _Kernel:
         # Blocks of whole tiles, as even as can be, and enough of them to occupy every core.
         tiles = ceil_divide(row_count, tile.rows)
         wanted = ceil_divide(2 * assembly.target.compute_units, panels * product(problem.batch))
-        blocks = maximum(ceil_divide(tiles, _BLOCK_ROWS // tile.rows), minimum(wanted, ceil_divide(tiles, 2)))
+        blocks = maximum(ceil_divide(tiles, self.block_rows // tile.rows), minimum(wanted, ceil_divide(tiles, 2)))
         groups = group_count(writer, problem.value.size * depth // 64)
-        writer.line(f"{tile.vector} sums[{_BLOCK_ROWS * tile.vectors}];")
-        writer.line(f"index_t coordinates[{_BLOCK_ROWS}][{len(problem.rows)}];")
+        writer.line(
+            f"{tile.vector} sums[{self.block_rows * tile.vectors * (product(self.taps) if self.sums_each_tap else 1)}];"
+        )
+        writer.line(f"index_t coordinates[{self.block_rows}][{len(problem.rows)}];")
         with share(writer, product(problem.batch) * blocks * panels, groups) as task:
             *outer, block, panel = unflatten(task, (*problem.batch, blocks, panels))
             batch = writer.named(outer, problem.batch)
@@ -82,38 +96,39 @@ class _Kernel:
                 for axis, at in enumerate(unflatten(writer.define("row", "first + row", row_count), problem.rows)):
                     writer.line(f"coordinates[row][{axis}] = {writer.index(at)};")
             self._sum(writer, batch, flatten((*batch, panel), (*problem.batch, panels)) * depth * tile.columns)
-            self._finish(writer, batch, panel * tile.columns)
+            self.finish(writer, batch, panel * tile.columns)
         return [writer.finish(problem.value.primitive, groups, 1)]
 
-    def _row(self, writer: Writer, row: str) -> Index:
+    def row(self, writer: Writer, row: str) -> Index:
         axes = enumerate(self.problem.rows)
         return tuple(0 if size == 1 else writer.define("at", f"coordinates[{row}][{n}]", size) for n, size in axes)
 
     def _sum(self, writer: Writer, batch: Index, panel_offset: Size) -> None:
         problem, tile, dtype = self.problem, self.tile, self.packed.dtype
-        *taps, depth = problem.left.shape[len(problem.batch) + len(problem.rows) :]
+        depth = problem.left.shape[-1]
         block_depth = _BLOCK_BYTES // (tile.columns * dtype.itemsize)
         pointer = f"GLOBAL const {STORAGE_TYPES[dtype]}*"
         weights = writer.pointer(writer.assembly.buffers[self.packed])
         writer.line(f"{pointer} panel = {weights} + {writer.index(panel_offset)};")
-        writer.line("bool resume = false;")
         with (
-            writer.loops("tap", taps, NO_UNROLL) as tap,
+            writer.loops("tap", self.taps, NO_UNROLL) as tap,
             writer.loop("from", depth, step=block_depth, pragma=NO_UNROLL) as start,
         ):
             writer.line(f"const index_t span = least({block_depth}, {writer.index(depth - start)});")
             writer.line("int row = 0, turn = 0;")
+            number = flatten(tap, self.taps)
+            first_sum, earlier = (number * self.block_rows, start) if self.sums_each_tap else (0, start + number)
+            sums, resume = f"sums + (row + {writer.index(first_sum)}) * {tile.vectors}", writer.index(earlier)
             for height, spare in ((tile.rows, tile.rows - _TAIL_ROWS), (_TAIL_ROWS, 0)):
                 with writer.block(f"for (; row + {spare} < count; row += {height}, turn++)"):
                     # Rows past the end repeat the last one. Their sums are never stored.
-                    rows = [self._row(writer, f"least(row + {row}, count - 1)") for row in range(height)]
+                    rows = [self.row(writer, f"least(row + {row}, count - 1)") for row in range(height)]
                     lefts = [f"{self._run(writer, (*batch, *row, *tap, start))}[k]" for row in rows]
                     writer.line(f"{pointer} right = panel;")
                     # Weights come from far away, so the first two tiles each fetch half of the next block.
                     writer.line(f"{pointer} ahead = panel + span * (turn < 2 ? 2 + turn : 0) * {tile.columns // 2};")
-                    tile.multiply(writer, lefts, dtype, "span", f"sums + row * {tile.vectors}", "resume", prefetch=True)
+                    tile.multiply(writer, lefts, dtype, "span", sums, resume, prefetch=True)
             writer.line(f"panel += span * {tile.columns};")
-            writer.line("resume = true;")
 
     def _run(self, writer: Writer, index: Index) -> str:
         """A pointer to a run of the left side, or to zeros where that is padding."""
@@ -126,12 +141,16 @@ class _Kernel:
         writer.line(f"GLOBAL const {self.tile.scalar}* {name} = {address};")
         return name
 
-    def _finish(self, writer: Writer, batch: Index, first_column: Size) -> None:
-        tile, columns = self.tile, self.problem.columns
-        whole = columns % tile.columns == 0
-        width = None if whole else f"least({tile.columns}, {writer.index(columns - first_column)})"
+    def lanes(self, writer: Writer, first_column: Size) -> AbstractContextManager[Size]:
+        """A loop over the columns of a panel that exist."""
+        width, columns = self.tile.columns, self.problem.columns
+        stop = None if columns % width == 0 else f"least({width}, {writer.index(columns - first_column)})"
+        return writer.loop("lane", width, stop=stop, pragma="VECTORIZE")
+
+    def finish(self, writer: Writer, batch: Index, first_column: Size) -> None:
+        tile = self.tile
         with writer.block("for (int row = 0; row < count; row++)"):
-            row = self._row(writer, "row")
+            row = self.row(writer, "row")
             writer.line(f"const {tile.scalar}* totals = (const {tile.scalar}*)(sums + row * {tile.vectors});")
-            with writer.loop("lane", tile.columns, stop=width, pragma="VECTORIZE") as lane:
+            with self.lanes(writer, first_column) as lane:
                 self.problem.finish(writer, batch, row, first_column + lane, f"totals[{lane}]")

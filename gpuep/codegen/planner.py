@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpuep import debug
-from gpuep.codegen import cpu_attention, cpu_loops, cpu_product, gpu_loops, gpu_product
+from gpuep.codegen import cpu_attention, cpu_loops, cpu_product, cpu_winograd, gpu_loops, gpu_product
 from gpuep.codegen.dialects import prelude
 from gpuep.codegen.prepare import prepare
 from gpuep.codegen.scalars import STORAGE_TYPES
@@ -23,7 +23,7 @@ from gpuep.plan.steps import Buffer, Claim, Launch, LibraryCall, Plan, Strided
 _SCHEDULES: dict[str, dict[str, Callable[[Value, Target], Schedule]]] = {
     "cpu": {
         "matmul": cpu_product.schedule,
-        "conv": cpu_product.schedule,
+        "conv": cpu_winograd.schedule,
         "attention": cpu_attention.schedule,
     },
     "gpu": {

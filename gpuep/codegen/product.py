@@ -7,7 +7,7 @@ from gpuep.codegen.writer import Writer
 from gpuep.ir import primitives as p
 from gpuep.ir.dtypes import INT32, DType, arithmetic_type, is_float
 from gpuep.ir.graph import Value
-from gpuep.ir.indexing import Index
+from gpuep.ir.indexing import Index, flatten
 from gpuep.ir.sizes import Shape, Size
 
 
@@ -34,8 +34,8 @@ class Product:
 
     def finish(self, writer: Writer, batch: Index, row: Index, column: Size, total: str) -> None:
         """Add the bias to one sum, and run the rest of the kernel on it."""
-        if self.value.primitive == "conv" and batch:
-            batch, column = (), batch[0] * self.columns + column
+        if self.value.primitive == "conv":  # Its batch, if it has one, is the groups.
+            batch, column = (), flatten((*batch, column), (*self.batch, self.columns))
         element = writer.assign(total, self.value.dtype)
         for bias in self.bias:
             element = writer.assign(
