@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ from gpuep.ops.node import Node, Subgraph
 @dataclass(frozen=True)
 class Signature:
     name: str
-    type: str
-    dtype: DType | None
+    type: str  # As ONNX Runtime writes it: "tensor(float)", "seq(map(int64,tensor(float)))".
+    dtype: DType | None  # None unless it is a tensor.
     shape: tuple[int | str | None, ...] | None
+    element: "Signature | None" = None  # What a sequence, optional or map holds.
+    key: DType | None = None  # Of a map.
 
 
 @dataclass(frozen=True)
@@ -35,19 +38,29 @@ class Model:
 
     def digest(self) -> str:
         """Identifies the graph and its weights."""
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
         digest = hashlib.sha256()
 
         def update(item: object) -> None:
             if isinstance(item, np.ndarray):
                 digest.update(repr((item.dtype, item.shape)).encode())
-                digest.update(repr(item.tolist()).encode() if item.dtype == object else item.tobytes())
+                digest.update(
+                    repr(item.tolist()).encode() if item.dtype == object else item.ravel().view(np.uint8).data
+                )
             elif isinstance(item, Node | Subgraph):
                 update(vars(item))
-            elif isinstance(item, dict | list | tuple):
-                for part in item.items() if isinstance(item, dict) else item:
+            elif isinstance(item, dict):
+                digest.update(repr(list(item)).encode())
+                for part in item.values():
                     update(part)
+            elif isinstance(item, tuple) and item and isinstance(item[0], np.ndarray | Node | Subgraph):
+                update(dict(enumerate(item)))
             else:
                 digest.update(repr(item).encode())
 
-        update([self.inputs, self.outputs, self.nodes, self.initializers])
+        for part in (self.inputs, self.outputs, self.overridable, self.nodes, self.initializers):
+            update(part)
         return digest.hexdigest()

@@ -1,0 +1,114 @@
+"""Parses a model's protobuf, with each large tensor read straight into an array of its own.
+
+Protobuf would copy every weight twice more, leave it unaligned, and refuse a file over 2 GB.
+"""
+
+import io
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from gpuep.ir.dtypes import Array
+
+# A lifted tensor has an `external_data` entry with this key. Its value is an index into the payloads.
+PAYLOAD = "gpuep.payload"
+
+_LARGE_BYTES = 2**14
+_DEEPEST = 100  # Protobuf's own limit.
+_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+# By message, the numbers of the fields that lead to tensors.
+_PATHS = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph"},
+    "tensor": {},
+}
+# Fields stored an element at a time, which protobuf reads far faster than Python does.
+_LISTS = {"attribute": (7, 8, 9), "tensor": (6,)}
+_RAW_DATA, _FLOAT_DATA = 9, 4
+
+
+class Truncated(DecodeError):
+    """The file ends inside a field."""
+
+
+def parse(file: BinaryIO) -> tuple[onnx.ModelProto, list[Array]]:
+    """The model, and the bytes of the tensors that were lifted out of it."""
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    splitter = _Splitter(file)
+    return onnx.ModelProto.FromString(splitter.message("model", size, 0)), splitter.payloads
+
+
+def read_bytes(file: BinaryIO, count: int) -> Array:
+    array = np.empty(count, np.uint8)
+    if file.readinto(array.data) != count:  # type: ignore[attr-defined]
+        raise Truncated("it shrank while it was being read")
+    return array
+
+
+def _varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number > 127:
+        encoded.append(number & 127 | 128)
+        number >>= 7
+    return bytes([*encoded, number])
+
+
+class _Splitter:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self.payloads: list[Array] = []
+
+    def message(self, kind: str, end: int, depth: int) -> bytes:
+        """The message from here to `end`, without its large tensors' data."""
+        if depth > _DEEPEST:
+            raise DecodeError("its subgraphs are nested too deeply")
+        file, kept = self.file, []
+        while file.tell() < end:
+            tag = self.varint()
+            field, encoding = divmod(tag, 8)
+            if field == 0 or encoding not in (_VARINT, _FIXED64, _SIZED, _FIXED32):
+                raise DecodeError(f"there is no protobuf field at byte {file.tell() - 1:,}")
+            if field in _LISTS.get(kind, ()):
+                kept += _varint(tag), file.read(max(end - file.tell(), 0))
+            elif encoding == _VARINT:
+                kept += _varint(tag), _varint(self.varint())
+            elif encoding == _SIZED:
+                kept.append(self.sized(kind, tag, end, depth))
+            else:
+                kept += _varint(tag), file.read(8 if encoding == _FIXED64 else 4)
+        if file.tell() != end:
+            raise DecodeError(f"a field overruns its {kind} at byte {end:,}")
+        return b"".join(kept)
+
+    def sized(self, kind: str, tag: int, end: int, depth: int) -> bytes:
+        field, length = tag >> 3, self.varint()
+        stop = self.file.tell() + length
+        if stop > end:
+            if kind == "model":
+                raise Truncated(f"it has {end:,} bytes of at least {stop:,}")
+            raise DecodeError(f"a field overruns its {kind} at byte {end:,}")
+        if length >= _LARGE_BYTES and kind == "tensor" and field in (_RAW_DATA, _FLOAT_DATA):
+            entry = onnx.StringStringEntryProto(key=PAYLOAD, value=str(len(self.payloads)))
+            self.payloads.append(read_bytes(self.file, length))
+            return onnx.TensorProto(external_data=[entry]).SerializeToString()
+        if length >= _LARGE_BYTES and field in _PATHS[kind]:
+            content = self.message(_PATHS[kind][field], stop, depth + 1)
+        else:
+            content = self.file.read(length)
+        return _varint(tag) + _varint(len(content)) + content
+
+    def varint(self) -> int:
+        number = 0
+        for shift in range(0, 70, 7):
+            if not (byte := self.file.read(1)):
+                raise Truncated("it ends in the middle of a number")
+            number |= (byte[0] & 127) << shift
+            if byte[0] < 128:
+                return number
+        raise DecodeError(f"the number before byte {self.file.tell():,} never ends")
