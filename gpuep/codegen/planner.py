@@ -4,7 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpuep import debug
-from gpuep.codegen import cpu_attention, cpu_loops, cpu_product, cpu_winograd, gpu_loops, gpu_product
+from gpuep.codegen import (
+    cpu_attention,
+    cpu_loops,
+    cpu_product,
+    cpu_winograd,
+    gpu_loops,
+    gpu_product,
+    narrow,
+    scan,
+    scatter,
+    sort,
+)
 from gpuep.codegen.dialects import prelude
 from gpuep.codegen.prepare import prepare
 from gpuep.codegen.scalars import STORAGE_TYPES
@@ -18,15 +29,21 @@ from gpuep.ir.graph import Graph, Value, is_weight, topological
 from gpuep.ir.guards import less
 from gpuep.ir.indexing import as_strided, without_reshape
 from gpuep.ir.optimize import optimize
+from gpuep.ir.sizes import product
 from gpuep.plan.steps import Buffer, Claim, Launch, LibraryCall, Plan, Strided
 
-_SCHEDULES: dict[str, dict[str, Callable[[Value, Target], Schedule]]] = {
+Scheduler = Callable[[Value, Target], Schedule]
+
+_ON_BOTH: dict[str, Scheduler] = {"scan": scan.schedule, "scatter": scatter.schedule, "sort_order": sort.schedule}
+_SCHEDULES: dict[str, dict[str, Scheduler]] = {
     "cpu": {
+        **_ON_BOTH,
         "matmul": cpu_product.schedule,
         "conv": cpu_winograd.schedule,
         "attention": cpu_attention.schedule,
     },
     "gpu": {
+        **_ON_BOTH,
         "matmul": gpu_product.schedule,
         "conv": gpu_product.schedule,
     },
@@ -39,6 +56,8 @@ def type_refusal(value: Value, target: Target) -> str | None:
     for dtype in (value.dtype, *(() if is_weight(value) else (operand.dtype for operand in value.inputs))):
         if dtype not in STORAGE_TYPES or (dtype == FLOAT64 and not target.float64):
             return f"has no {'string' if dtype.hasobject else dtype} tensors"
+        if value.primitive in CONTRACTIONS and dtype in (*narrow.FLOATS, *narrow.INTEGERS):
+            return f"has no {value.primitive} of {dtype} tensors"
     known = {"input", "constant", *FUSIBLE, *DECOMPOSITIONS, *_SCHEDULES[target.schedule]}
     return None if is_weight(value) or value.primitive in known else f"has no kernel for {value.primitive}"
 
@@ -49,10 +68,16 @@ def build_plan(graph: Graph, target: Target) -> tuple[Plan, dict[str, Value]]:
     graph = prepare(optimize(graph, target.precision), target, table)
     debug.report("graph", lambda: f"# prepared\n{graph}\n")
     schedules: dict[Value, Schedule] = {}
-    for value in graph.values():
-        if value.primitive in table and not is_weight(value):
-            graph.builder.origins = value.origins
-            schedules[value] = table[value.primitive](value, target)
+
+    def scheduled_operands(value: Value) -> Sequence[Value]:
+        """A schedule's operands may need schedules themselves."""
+        if value.primitive not in table:
+            return value.inputs
+        graph.builder.origins = value.origins
+        schedules[value] = table[value.primitive](value, target)
+        return schedules[value].operands
+
+    topological(graph.outputs, is_weight, scheduled_operands)
     claims, notes = _offer_to_libraries(graph, target)
     bases = {value: [_base(operand) for operand in claim.operands] for value, claim in claims.items()}
     stored = [value for schedule in schedules.values() for value in schedule.stored]
@@ -77,7 +102,9 @@ def build_plan(graph: Graph, target: Target) -> tuple[Plan, dict[str, Value]]:
         call = _library_call(claims.get(group.anchor), group, buffers) if len(written) == 1 else None
         launches += [replace(launch, call=call, note=notes.get(group.anchor)) for launch in written]
     outputs = tuple(buffers[without_reshape(output)] for output in graph.outputs)
-    wide = not all(less(size, _LARGEST_NARROW_INDEX) for size in {value.size for value in values})
+    used = {*outputs, *(buffer for launch in launches for buffer in launch.reads_and_writes)}
+    counts = {value.size for value in values} | {product(buffer.shape) for buffer in used}
+    wide = not all(less(count, _LARGEST_NARROW_INDEX) for count in counts)
     plan = Plan(
         symbols=graph.symbols,
         inputs=tuple(buffers[value] for value in graph.inputs),
@@ -85,10 +112,9 @@ def build_plan(graph: Graph, target: Target) -> tuple[Plan, dict[str, Value]]:
         output_shapes=tuple(output.shape for output in graph.outputs),
         resident=graph.resident,
         launches=tuple(launches),
-        prelude=prelude(target, wide),
+        prelude=prelude(target, wide) + narrow.functions_for("".join(launch.kernel.source for launch in launches)),
         faults=tuple(assembly.faults),
     )
-    used = {*outputs, *(buffer for launch in launches for buffer in launch.reads_and_writes)}
     return plan, {str(value.key): value for value in weights if buffers[value] in used}
 
 

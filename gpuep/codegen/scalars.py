@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
+from gpuep.codegen import narrow
 from gpuep.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, arithmetic_type, is_float
 
 STORAGE_TYPES: dict[DType, str] = {
@@ -15,8 +17,11 @@ STORAGE_TYPES: dict[DType, str] = {
     FLOAT32: "float",
     FLOAT64: "double",
     **{np.dtype(f"{kind}{size}"): f"{kind}{size * 8}" for kind in "iu" for size in (1, 2, 4, 8)},
+    **dict.fromkeys(narrow.FLOATS, "u8"),
+    **{dtype: register for dtype, (_, register) in narrow.INTEGERS.items()},
 }
-_HALF_NAMES = {FLOAT16: "half", BFLOAT16: "bfloat"}
+# The floats that are stored as bits, and converted by the functions NAME_to_float and float_to_NAME.
+_ENCODED = {FLOAT16: "half", BFLOAT16: "bfloat", **{dtype: dtype.name for dtype in narrow.FLOATS}}
 
 
 def register_type(dtype: DType) -> str:
@@ -38,20 +43,30 @@ def literal(number: Any, dtype: DType) -> str:
 def load(pointer: str, offset: str, dtype: DType) -> str:
     if dtype == FLOAT16:
         return f"load_half({pointer}, {offset})"
-    return f"bfloat_to_float({pointer}[{offset}])" if dtype == BFLOAT16 else f"{pointer}[{offset}]"
+    element = f"{pointer}[{offset}]"
+    if dtype in narrow.INTEGERS:
+        return narrow.wrap(element, dtype)
+    return f"{_ENCODED[dtype]}_to_float({element})" if dtype in _ENCODED else element
 
 
 def store(pointer: str, offset: str, element: str, dtype: DType) -> str:
     if dtype == FLOAT16:
         return f"store_half({pointer}, {offset}, {element});"
-    return f"{pointer}[{offset}] = {f'float_to_bfloat({element})' if dtype == BFLOAT16 else element};"
+    if dtype in narrow.INTEGERS:
+        element = f"({element}) & {(1 << narrow.INTEGERS[dtype][0]) - 1}"
+    return f"{pointer}[{offset}] = {f'float_to_{_ENCODED[dtype]}({element})' if dtype in _ENCODED else element};"
 
 
 def convert(element: str, source: DType, target: DType) -> str:
-    if name := _HALF_NAMES.get(target):
+    if name := _ENCODED.get(target):
         return f"{name}_to_float(float_to_{name}((float){element}))"
     if target == BOOL:
         return f"{element} != 0"
+    if target in narrow.INTEGERS:
+        if not is_float(source):
+            return narrow.wrap(element, target)
+        limits = ml_dtypes.iinfo(target)
+        return f"{element} > {limits.min - 1} && {element} < {limits.max + 1} ? (int){element} : 0"
     result = register_type(target)
     if is_float(source) and not is_float(target):
         # Out of range, C's conversion is undefined, and the compiler could then drop a later bounds check.
@@ -64,9 +79,15 @@ def convert(element: str, source: DType, target: DType) -> str:
 
 
 def reinterpret(element: str, source: DType, target: DType) -> str:
-    to_bits = {FLOAT16: "float_to_half", BFLOAT16: "float_to_bfloat", FLOAT32: "as_uint", FLOAT64: "as_ulong"}
-    from_bits = {FLOAT16: "half_to_float", BFLOAT16: "bfloat_to_float", FLOAT32: "as_float", FLOAT64: "as_double"}
+    to_bits = {FLOAT32: "as_uint", FLOAT64: "as_ulong"} | {
+        dtype: f"float_to_{name}" for dtype, name in _ENCODED.items()
+    }
+    from_bits = {FLOAT32: "as_float", FLOAT64: "as_double"} | {
+        dtype: f"{name}_to_float" for dtype, name in _ENCODED.items()
+    }
     bits = f"(u{source.itemsize * 8}){to_bits.get(source, '')}({element})"
+    if target in narrow.INTEGERS:
+        return narrow.wrap(bits, target)
     return f"{from_bits.get(target, f'({register_type(target)})')}({bits})"
 
 
@@ -94,6 +115,7 @@ _FLOAT = _ANY | {
     "abs": "fabs({0})",
     "remainder": "fmod({0}, {1})",
     "power": "pow({0}, {1})",
+    "logaddexp": "{0} == {1} ? {0} + 0.6931471805599453{f} : fmax({0}, {1}) + log1p(exp(-fabs({0} - {1})))",
     "exp": "{fast}exp({0})",
     "tanh": "{fast}tanh({0})",
     "erf": "{fast}erf({0})",
