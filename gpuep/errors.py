@@ -43,3 +43,7 @@ class OutOfRange(EPFail):
 
 class InvalidRequest(InvalidArgument, RuntimeError, ValueError):
     """A wrong use of the API, for which ONNX Runtime raises one of Python's own errors."""
+
+
+class OutOfMemory(EPFail, MemoryError):
+    """The device, or the option gpu_mem_limit, has no room."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpuep.errors import GpuepError
 from gpuep.ir.dtypes import DType
+from gpuep.ir.fuse import Group
 from gpuep.ir.graph import Value
 from gpuep.ir.sizes import Shape, Size, product
 
@@ -20,6 +21,7 @@ class Buffer:
     shape: Shape
     dtype: DType
     weight: str | None = None  # The key of a constant that stays resident.
+    value: Value | None = None  # What it holds.
 
     @property
     def bytes(self) -> Size:
@@ -85,6 +87,7 @@ class Launch:
     nodes: tuple[str, ...]
     call: LibraryCall | None = None  # The preferred way to do the same work.
     note: str | None = None
+    group: Group | None = None  # What it computes.
 
     @property
     def reads_and_writes(self) -> tuple[Buffer, ...]:
