@@ -1,14 +1,14 @@
 """Opening a model in gpuep and in the runtimes that it is compared with."""
 
-import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import gpuep
+from gpuep.bench import peers
 
 NUMPY = "CPUExecutionProvider"
 OPENCL = "OpenCLExecutionProvider"
 CUDA = "CUDAExecutionProvider"
+PROVIDERS = {"opencl": OPENCL, "cuda": CUDA, "numpy": NUMPY}
 
 Provider = tuple[str, dict[str, str]]
 
@@ -28,37 +28,36 @@ def require_provider(name: str, on_gpu: bool) -> Provider:
     return provider
 
 
-def gpuep_session(path: Path, provider: Provider) -> gpuep.InferenceSession:
-    """A session that fails rather than leave any tensor work to another provider."""
+def best_provider(short_name: str) -> Provider:
+    """`cuda`, `opencl` or `numpy`: on a GPU if it has one."""
+    name = PROVIDERS[short_name]
+    return find_provider(name, on_gpu=True) or require_provider(name, on_gpu=False)
+
+
+def _source(model: Path | bytes) -> str | bytes:
+    return model if isinstance(model, bytes) else str(model)
+
+
+def gpuep_session(path: Path | bytes, provider: Provider, allow_host: bool = False) -> gpuep.InferenceSession:
+    """A session that fails rather than leave any tensor work to another provider, unless `allow_host`."""
     options = gpuep.SessionOptions()
-    if provider[0] != NUMPY:
+    if provider[0] != NUMPY and not allow_host:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    session = gpuep.InferenceSession(str(path), options, providers=[provider])
+    session = gpuep.InferenceSession(_source(path), options, providers=[provider])
     if session.get_providers()[0] != provider[0]:
         raise RuntimeError(f"asked for {provider[0]} but got {session.get_providers()[0]}; unset GPUEP_PROVIDER")
     return session
 
 
-def onnxruntime_session(path: Path, provider: Provider = (NUMPY, {}), half: bool = False):
-    import onnxruntime
-
-    model = str(path)
+def onnxruntime_session(path: Path | bytes, provider: Provider = (NUMPY, {}), half: bool = False, timed: bool = False):
+    """`timed` lets it flush denormals. Tests must not, since numpy in the same thread then does so too."""
+    model = _source(path)
     if half:
         from onnxruntime.transformers.float16 import convert_float_to_float16
 
         model = convert_float_to_float16(model, keep_io_types=True).SerializeToString()
-    session = onnxruntime.InferenceSession(model, providers=[provider])
-    if session.get_providers()[0] != provider[0]:
-        raise RuntimeError(f"onnxruntime fell back from {provider[0]}")
-    return session
+    return peers.onnxruntime_session(model, *provider, flush_denormals=timed)
 
 
-def openvino_function(path: Path) -> Callable[[dict], tuple]:
-    # `import openvino` loads this converter if it can, and loading it reports usage over the network.
-    sys.modules["openvino.tools.ovc"] = None
-    import openvino
-
-    # Left alone, it computes in bfloat16 on processors that have it.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
-    return lambda feed: request.infer(feed, share_inputs=True).to_tuple()
+def openvino_function(path: Path | bytes) -> peers.Function:
+    return peers.openvino_function(_source(path))
