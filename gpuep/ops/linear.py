@@ -41,6 +41,22 @@ def gemm(
     return p.cast(result if c is None or beta == 0 else result + p.broadcast(c * beta, result.shape), a.dtype)
 
 
+@operator("GroupedMatMul")
+def grouped_matmul(
+    context: Context, x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+) -> Value:
+    weights = p.move_axis(weights, 1, 2) if transB else weights
+    (rows, depth), (count, _, columns) = x.shape, weights.shape
+    if guards.less(groups.size, count):  # As in decoding: only the chosen matrices are read.
+        result = p.matmul(p.reshape(x, (rows, 1, 1, depth)), p.gather(weights, [groups]))
+        result = p.reshape(result, (*groups.shape, columns))
+    else:
+        every = p.matmul(x, p.reshape(p.move_axis(weights, 0, 1), (weights.shape[1], count * columns)))
+        members = p.reshape(p.iota(x.builder, rows), (rows, 1))
+        result = p.gather(p.reshape(every, (rows, count, columns)), [members, groups])
+    return result + p.gather(bias, [groups]) if bias else result
+
+
 @operator("Det")
 def determinant(context: Context, x: Value) -> Value:
     """Gaussian elimination with partial pivoting. It is unrolled, so each size of matrix compiles anew."""
