@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+from gpuep.errors import InvalidRequest
 from gpuep.hardware.device import OrtDeviceVendorId, OrtHardwareDevice, OrtHardwareDeviceType, Sighting
 from gpuep.hardware.machine import Machine
 from gpuep.providers.factory import (
@@ -13,7 +15,6 @@ from gpuep.providers.factory import (
     EpFactory,
     Incompatibility,
     OrtEpDevice,
-    OrtSyncStream,
     hidden_card,
     wrong_kind,
 )
@@ -22,7 +23,9 @@ from gpuep.providers.memory import OrtDeviceMemoryType, OrtMemoryInfo, OrtMemory
 from gpuep.version import VERSION
 
 if TYPE_CHECKING:
+    from gpuep.plan.array import DeviceArray
     from gpuep.providers.execution import ExecutionProvider
+    from gpuep_opencl.device import OpenCLDevice
 
 _CPU_DRIVER = "Install one: pip install 'gpuep[pocl]'"
 _GPU_DRIVERS: dict[int, str] = {
@@ -37,7 +40,7 @@ _MESA_PLATFORMS = ("Clover", "rusticl")
 
 class OpenCLFactory(EpFactory):
     name, vendor, version = OPENCL, "gpuep", VERSION
-    survives_fork = False
+    survives_fork, device_name = False, "opencl"
 
     def __init__(self) -> None:
         self.option_values = {"schedule": ("cpu", "gpu")}
@@ -86,13 +89,25 @@ class OpenCLFactory(EpFactory):
     def create_provider(self, device: OrtEpDevice, options: Mapping[str, str]) -> ExecutionProvider:
         from gpuep_opencl.provider import OpenCLProvider
 
-        return OpenCLProvider(device.handle, options)
+        return OpenCLProvider(self.open_device(device), options)
 
-    def create_sync_stream(self, device: OrtEpDevice) -> OrtSyncStream:
-        import pyopencl as cl
+    def open_device(self, device: OrtEpDevice) -> OpenCLDevice:
+        from gpuep_opencl.device import open_device
 
-        queue = cl.CommandQueue(cl.Context([device.handle]))
-        return OrtSyncStream(queue.int_ptr, queue)
+        return open_device(device.handle, int(device.ep_options["device_id"]))
+
+    def adopt(self, value: Any, devices: Callable[[], Sequence[OrtEpDevice]]) -> DeviceArray | None:
+        arrays = sys.modules.get("pyopencl.array")
+        if arrays is None or not isinstance(value, arrays.Array):
+            return None
+        from gpuep_opencl.device import adopt
+
+        if value.queue is None:
+            raise InvalidRequest("A pyopencl array needs a queue. Give it one with with_queue.")
+        for device in devices():
+            if device.handle == value.queue.device:
+                return adopt(value, int(device.ep_options["device_id"]))
+        raise InvalidRequest(f"gpuep cannot use {value.queue.device.name}, where this pyopencl array lies.")
 
 
 def _defect(seen: Sighting) -> Incompatibility | None:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from gpuep.errors import InvalidRequest
 from gpuep.ir.dtypes import Array
 from gpuep.plan.memory import Layout
 from gpuep.plan.steps import Buffer
+
+if TYPE_CHECKING:
+    from gpuep.plan.array import DeviceArray
 
 
 @dataclass(eq=False)
@@ -57,6 +61,11 @@ class Stream(ABC):
     @abstractmethod
     def copy(self, destination: Block, source: Block, size: int) -> None:
         """Both blocks belong to this stream's device."""
+
+    def copy_many(self, copies: Sequence[tuple[Block, Block, int]]) -> None:
+        """Each is the arguments of `copy`. None reads what another writes."""
+        for destination, source, size in copies:
+            self.copy(destination, source, size)
 
     @abstractmethod
     def record(self) -> Event:
@@ -112,6 +121,10 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for the caller's work on this device, as far as the API can."""
+
+    def native_array(self, array: DeviceArray, stream: Any) -> Any:
+        """The same memory as an array of the API's own library, for a device that DLPack does not reach."""
+        raise InvalidRequest(f"A tensor on {self.name} is shared through DLPack.")
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from gpuep.ir.sizes import evaluator
 from gpuep.plan.steps import Buffer, Plan
 
 ALIGNMENT = 256
+MOST_LAYOUTS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,10 @@ class Layout:
     groups: tuple[int, ...]  # For each launch.
     # Under GPUEP_DEBUG=memory capacities are exact and each buffer is to get its own allocation, for sanitizers.
     separate: bool
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def bucket(number: int) -> int:
@@ -45,7 +50,7 @@ class MemoryPlanner:
         self._bytes = [buffer.bytes for buffer in spans]
         self._evaluate = evaluator(self._dynamic, plan.symbols)
         self._separate = debug.enabled("memory")
-        self._layouts = lru_cache(maxsize=64)(self._lay_out)
+        self._layouts = lru_cache(maxsize=MOST_LAYOUTS)(self._lay_out)
 
     def layout(self, sizes: tuple[int, ...]) -> Layout:
         numbers = self._evaluate(*sizes)
@@ -58,7 +63,7 @@ class MemoryPlanner:
         top = 0
         for (buffer, (first, last)), size in zip(self._spans.items(), self._bytes, strict=True):
             capacity = size if isinstance(size, int) else known[size]
-            room = -(-capacity // ALIGNMENT) * ALIGNMENT
+            room = aligned(capacity)
             live = sorted(entry for entry in live if entry[2] >= first)
             # The lowest gap that fits, since low addresses are the likeliest to be in the cache.
             offset = 0

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import IntFlag
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,8 @@ from gpuep.hardware.machine import Machine
 from gpuep.providers.memory import OrtDeviceMemoryType, OrtMemoryInfo, OrtMemoryInfoDeviceType
 
 if TYPE_CHECKING:
+    from gpuep.plan.array import DeviceArray
+    from gpuep.plan.device import Device, Stream
     from gpuep.providers.execution import ExecutionProvider
 
 CPU, CUDA, OPENCL = "CPUExecutionProvider", "CUDAExecutionProvider", "OpenCLExecutionProvider"
@@ -53,11 +55,13 @@ def hidden_card() -> Incompatibility:
 class OrtSyncStream:
     """A native stream or queue. Pass its handle as the provider option `user_compute_stream`."""
 
-    handle: int
-    owner: object = field(repr=False)  # The stream lives as long as this does.
+    stream: Stream
 
     def get_handle(self) -> int:
-        return self.handle
+        return self.stream.handle
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()
 
 
 class OrtEpDevice:
@@ -96,10 +100,17 @@ class OrtEpDevice:
     def memory_info(self, memory_type: OrtDeviceMemoryType) -> OrtMemoryInfo | None:
         return self._memory.get(memory_type)
 
-    def create_sync_stream(self) -> OrtSyncStream:
+    def open(self) -> Device | None:
+        """The device's memory and streams, or None if the provider computes in the host's memory."""
         if self.device.is_virtual:
-            raise InvalidRequest(f"{self.device} is for compiling only, and has no streams.")
-        return self.factory.create_sync_stream(self)
+            raise InvalidRequest(f"{self.device} is for compiling only, and has no streams or memory.")
+        return self.factory.open_device(self)
+
+    def create_sync_stream(self) -> OrtSyncStream:
+        device = self.open()
+        if device is None:
+            raise InvalidRequest(f"{self.ep_name} has no streams.")
+        return OrtSyncStream(device.new_stream())
 
     def place(self, library_path: str, number: int) -> None:
         """Record what the registry knows: the library, and a `device_id` unless the factory chose one."""
@@ -118,6 +129,7 @@ class EpFactory(ABC):
     vendor_id: int = 0  # On a device with this PCI vendor id the provider comes before others.
     version: str = "0.0.0"
     survives_fork: bool = True
+    device_name: str | None = None  # What OrtValue and IOBinding call its memory, if it has its own.
     # The options beyond those that every provider has: each with its allowed values, or None to allow any.
     option_values: Mapping[str, Sequence[str] | None] = {}
 
@@ -141,5 +153,10 @@ class EpFactory(ABC):
     def create_provider(self, device: OrtEpDevice, options: Mapping[str, str]) -> ExecutionProvider:
         """Start the provider for one InferenceSession. The options are merged and checked."""
 
-    def create_sync_stream(self, device: OrtEpDevice) -> OrtSyncStream:
-        raise InvalidRequest(f"{self.name} has no streams.")
+    def open_device(self, device: OrtEpDevice) -> Device | None:
+        """The device's memory and streams: the same object each time, and the one that providers on it use."""
+        return None
+
+    def adopt(self, value: Any, devices: Callable[[], Sequence[OrtEpDevice]]) -> DeviceArray | None:
+        """A view of another library's array on one of these devices, for arrays that DLPack does not reach."""
+        return None

@@ -8,7 +8,8 @@ from gpuep.providers.factory import OrtEpDevice
 from gpuep.providers.notice import warn
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
-_WHOLE_NUMBERS = ("device_id", "gpu_mem_limit", "user_compute_stream")
+SHARED_ALLOCATOR = "use_env_allocators"
+_WHOLE_NUMBERS = ("device_id", "gpu_mem_limit", "user_compute_stream", SHARED_ALLOCATOR)
 _FLAGS = {"0": "fp32", "false": "fp32", "1": "tf32", "true": "tf32"}
 
 
@@ -20,7 +21,7 @@ def requested(provider: str, config: Mapping[str, str], explicit: Mapping[str, s
     """What the application asked of a provider, with `use_tf32` folded into `precision`."""
     prefix = config_key(provider, "")
     entries = {key.removeprefix(prefix): value for key, value in config.items() if key.startswith(prefix)}
-    options: dict[str, str] = {}
+    options = {SHARED_ALLOCATOR: "1"} if config.get(f"session.{SHARED_ALLOCATOR}") == "1" else {}
     for layer in entries, explicit:
         options |= layer
         flag = options.pop("use_tf32", None)
