@@ -4,14 +4,17 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pyopencl as cl
 
 from gpuep import cache as disk
 from gpuep.codegen.target import Target
+from gpuep.ir.dtypes import Array
 from gpuep.plan.device import Block, Launcher, Stream
 from gpuep.plan.report import LaunchReport
 from gpuep.plan.steps import Plan
 from gpuep.providers.compiled import CompilingProvider, LoadedPlan
+from gpuep_opencl.chain import ChainLauncher, can_chain, chain_source
 from gpuep_opencl.device import OpenCLDevice, OpenCLStream, driver_call
 from gpuep_opencl.launcher import KernelLauncher
 
@@ -36,13 +39,25 @@ class OpenCLProvider(CompilingProvider):
         super().__init__("OpenCLExecutionProvider", options, target, opened)
         assert isinstance(self.device, OpenCLDevice)
         self.context, self.hardware = self.device.context, device
+        self._shares_memory = self.device.unified and is_cpu
         # Denormals slow a CPU down a hundredfold, and real weights have them.
         self._build_options = ["-w", "-cl-denorms-are-zero"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._build_options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
+    def upload_weight(self, array: Array) -> Block:
+        if not self._shares_memory:
+            return super().upload_weight(array)
+        block = self.pool.reserve(array.nbytes, "weights", pinned=True)
+        np.ndarray(array.shape, array.dtype, block.host)[...] = array
+        return block
+
     def load(self, plan: Plan, weights: Mapping[str, Block]) -> LoadedPlan:
-        return _LoadedPlan(plan, self._build(plan.source) if plan.launches else None)
+        if not plan.launches:
+            return _LoadedPlan(plan, None, 0)
+        if self._shares_memory and can_chain(plan):
+            return _LoadedPlan(plan, self._build(chain_source(plan)), self.target.compute_units)
+        return _LoadedPlan(plan, self._build(plan.source), 0)
 
     @driver_call
     def _build(self, source: str) -> cl.Program:
@@ -59,11 +74,14 @@ class OpenCLProvider(CompilingProvider):
 
 
 class _LoadedPlan(LoadedPlan):
-    def __init__(self, plan: Plan, program: cl.Program | None) -> None:
-        self.plan, self.program = plan, program
+    def __init__(self, plan: Plan, program: cl.Program | None, workers: int) -> None:
+        """With workers, the program is a chain."""
+        self.plan, self.program, self.workers = plan, program, workers
 
     def new_launcher(self, stream: Stream) -> Launcher:
         assert isinstance(stream, OpenCLStream)
+        if self.workers:
+            return ChainLauncher(stream.queue, self.plan, self.program, self.workers)
         return KernelLauncher(stream.queue, self.plan, self.program)
 
     def launches(self, sizes: tuple[int, ...]) -> Sequence[LaunchReport]:

@@ -25,6 +25,8 @@ FUNCTION float {name}(float x) {{
 def cpu_functions(width: int) -> str:
     """A CPU driver's own exp, tanh and erf have branches or calls, which keep a loop from being vectorised."""
     hints = f"vectorize(assume_safety) vectorize_width({width}) interleave_count(1) unroll(disable)"
+    if width == 16:  # AVX-512 masks a loop's last vector for free, which spares the scalar loop and its code.
+        hints += " vectorize_predicate(enable)"
     return f"""\
 #define VECTORIZE _Pragma("clang loop {hints}")
 #if defined(__clang__) && !defined(__SPIR__)

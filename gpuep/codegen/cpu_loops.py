@@ -1,21 +1,28 @@
 """The cpu schedule of pointwise and reducing kernels: plain inner loops, which the driver's compiler vectorises."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
+
+from gpuep.codegen.cpu_tile import NO_UNROLL
 from gpuep.codegen.rows import Rows, combine, identity
 from gpuep.codegen.scalars import register_type
 from gpuep.codegen.writer import Assembly, Writer
 from gpuep.ir.fuse import Group
 from gpuep.ir.graph import Value
+from gpuep.ir.guards import hint, hints, less
 from gpuep.ir.indexing import Index, unflatten, variable
-from gpuep.ir.sizes import Shape, Size, ceil_divide, of, product, symbols
+from gpuep.ir.sizes import Shape, Size, ceil_divide, minimum, of, product, symbols
 from gpuep.plan.steps import Launch
 
-_GROUPS_PER_UNIT = 64  # Drivers deal work-groups out in runs, which are uneven when there are few.
+_GROUPS_PER_UNIT = 32  # Enough for the cores to finish together.
 _TINY = 4096  # Elements that are not worth waking a second thread for.
 _CHUNK = 1024
+_MOST_UNROLLED = 16
 _LONGEST_KEPT_ROW = 8192
 
 
@@ -46,7 +53,7 @@ def _first_linear_axis(writer: Writer, shape: Shape, body: Callable[[Writer, Ind
 
 
 @contextmanager
-def _chunks(writer: Writer, outer: Shape, length: Size, chunk: int, groups: int) -> Iterator[tuple[Index, str, str]]:
+def chunks(writer: Writer, outer: Shape, length: Size, chunk: int, groups: int) -> Iterator[tuple[Index, str, str]]:
     """Tasks of an outer index and a range of the inner one."""
     with share(writer, product(outer) * ceil_divide(length, chunk), groups) as task:
         *index, part = unflatten(task, (*outer, ceil_divide(length, chunk)))
@@ -59,7 +66,7 @@ def pointwise(assembly: Assembly, group: Group) -> Launch:
     axis = _first_linear_axis(writer, shape, Writer.store_root)
     length, groups = product(shape[axis:]), group_count(writer, product(shape))
     with (
-        _chunks(writer, shape[:axis], length, _CHUNK, groups) as (outer, start, stop),
+        chunks(writer, shape[:axis], length, _CHUNK, groups) as (outer, start, stop),
         writer.loop("inner", length, start, stop, pragma="VECTORIZE") as inner,
     ):
         writer.store_root((*outer, *unflatten(inner, shape[axis:])))
@@ -69,7 +76,12 @@ def pointwise(assembly: Assembly, group: Group) -> Launch:
 def reduction(assembly: Assembly, group: Group) -> Launch:
     writer, rows = Writer(assembly, group), Rows(group)
     groups = group_count(writer, product(rows.shape))
-    (_along_rows if rows.contiguous else _across_rows)(writer, rows, groups)
+    if rows.contiguous:
+        _along_rows(writer, rows, groups)
+    elif len(group.reductions) == 1 and not rows.spreads and _at_most(rows.reduced[-1], _MOST_UNROLLED):
+        _small_windows(writer, rows, groups)
+    else:
+        _across_rows(writer, rows, groups)
     return writer.finish("reduce", groups, 1)
 
 
@@ -129,12 +141,9 @@ def _across_rows(writer: Writer, rows: Rows, groups: int) -> None:
     """A task is a run of neighbouring rows, and a vector has one element of each."""
     axis = max(axis for axis, size in enumerate(rows.kept) if size != 1)
     length, trailing = rows.kept[axis], (0,) * (len(rows.kept) - axis - 1)
-    taps = product(rows.reduced)
-    # With a small window, as in a pool or depthwise conv, the totals stay in registers.
-    small = isinstance(taps, int) and taps <= 32 and not rows.spreads
-    chunk = _CHUNK if small else 16 * writer.target.vector_width
+    chunk = 16 * writer.target.vector_width
     totals: dict[Value, str] = {}
-    with _chunks(writer, rows.kept[:axis], length, chunk, groups) as (outer, start, stop):
+    with chunks(writer, rows.kept[:axis], length, chunk, groups) as (outer, start, stop):
 
         @contextmanager
         def lanes() -> Iterator[tuple[Index, str]]:
@@ -143,16 +152,6 @@ def _across_rows(writer: Writer, rows: Rows, groups: int) -> None:
                     writer.bind(value, f"{array}[{lane} - {start}]")
                 yield (*outer, lane, *trailing), f"{lane} - {start}"
 
-        if small:
-            with lanes() as (kept, _):
-                for value in rows.group.reductions:
-                    writer.line(f"{register_type(value.dtype)} {(total := writer.name('total'))} = {identity(value)};")
-                    for tap in range(taps if isinstance(taps, int) else 0):
-                        element = writer.read(value.inputs[0], rows.index(kept, unflatten(tap, rows.reduced)))
-                        writer.line(combine(value, total, element))
-                    writer.bind(value, total)
-                writer.store_root(rows.index(kept))
-            return
         for value in rows.group.reductions:
             writer.line(f"{register_type(value.dtype)} {(array := writer.name('totals'))}[{chunk}];")
             writer.line(f"for (int lane = 0; lane < {chunk}; lane++) {array}[lane] = {identity(value)};")
@@ -161,3 +160,62 @@ def _across_rows(writer: Writer, rows: Rows, groups: int) -> None:
             totals[value] = array
         with writer.loops("reduced", rows.reduced if rows.spreads else ()) as reduced, lanes() as (kept, _):
             writer.store_root(rows.index(kept, reduced))
+
+
+def _small_windows(writer: Writer, rows: Rows, groups: int) -> None:
+    """Pools, depthwise convs and the like. A vector has one element of each row, and the taps are unrolled.
+
+    Several positions are summed side by side, so that they share the loads of their inputs and weights.
+    """
+    (value,) = rows.group.reductions
+    axes = [axis for axis, size in enumerate(rows.kept) if size != 1]
+    kept = (1, *(rows.kept[axis] for axis in axes))
+    *outer_shape, width, length = kept
+    split = next(axis for axis in range(len(rows.reduced)) if _at_most(product(rows.reduced[axis:]), _MOST_UNROLLED))
+    looped, unrolled = rows.reduced[:split], rows.reduced[split:]
+    is_looped = product(looped) != 1
+    wanted = 8 if is_looped and hint(width) >= 16 else 4
+    count = wanted if any(each.primitive == "window" for each in rows.group.members) and not less(width, wanted) else 1
+    kind, chunk, strip = register_type(value.dtype), 16 * writer.target.vector_width, 8 * count
+    writer.line(f"{kind} totals[{count}][{chunk}];")
+    with chunks(writer, (*outer_shape, ceil_divide(width, strip)), length, chunk, groups) as (task, start, stop):
+        *outer, part = task
+        stop_of_strip = writer.index(minimum(part * strip + strip, width))
+        with writer.loop("next", width, writer.index(part * strip), stop_of_strip, count, NO_UNROLL) as position:
+            # The last positions overlap those before them.
+            (first,) = writer.named([minimum(position, width - count)], [width - count + 1])
+
+            def index(offset: Size, lane: Size, tap: Index | None = None) -> Index:
+                places = dict(zip(axes, (*outer, first + offset, lane)[1:], strict=True))
+                return rows.index(tuple(places.get(axis, 0) for axis in range(len(rows.kept))), tap)
+
+            def add_taps(lane: Size, outer_tap: Index, initial: Callable[[int], str]) -> list[str]:
+                totals = [writer.name("total") for _ in range(count)]
+                writer.line(f"{kind} {', '.join(f'{name} = {initial(n)}' for n, name in enumerate(totals))};")
+                for tap, (offset, total) in itertools.product(np.ndindex(*hints(unrolled)), enumerate(totals)):
+                    element = writer.read(value.inputs[0], index(offset, lane, (*outer_tap, *tap)))
+                    writer.line(combine(value, total, element))
+                return totals
+
+            lanes = partial(writer.loop, "lane", length, start, stop, pragma="VECTORIZE")
+            if is_looped:
+                with lanes() as lane:
+                    writer.line(
+                        "".join(f"totals[{n}][{lane} - {start}] = " for n in range(count)) + f"{identity(value)};"
+                    )
+                with writer.loops("tap", looped, NO_UNROLL) as outer_tap, lanes() as lane:
+                    for offset, total in enumerate(add_taps(lane, outer_tap, f"totals[{{}}][{lane} - {start}]".format)):
+                        writer.line(f"totals[{offset}][{lane} - {start}] = {total};")
+                with writer.loop("offset", count, pragma=NO_UNROLL) as offset_at, lanes() as lane:
+                    writer.bind(value, f"totals[{offset_at}][{lane} - {start}]")
+                    writer.store_root(index(offset_at, lane))
+                return
+            with lanes() as lane:
+                for offset, total in enumerate(add_taps(lane, (0,) * split, lambda _: identity(value))):
+                    with writer.block():
+                        writer.bind(value, total)
+                        writer.store_root(index(offset, lane))
+
+
+def _at_most(size: Size, limit: int) -> bool:
+    return isinstance(size, int) and size <= limit

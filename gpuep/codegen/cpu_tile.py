@@ -37,7 +37,8 @@ class Tile:
         if isinstance(columns, int):
             # Narrow tiles load more for each product, which is weighed against the padding of wide ones.
             vectors = min(choices, key=lambda count: -(-columns // (count * width)) * (count + 0.25))
-        return Tile(min(12, registers // vectors), vectors, width, dtype)
+        # LLVM may hold all of a step's left elements in registers at once, so tall tiles spill.
+        return Tile(min(10 if vectors == 1 else 8, registers // vectors), vectors, width, dtype)
 
     @property
     def columns(self) -> int:

@@ -105,7 +105,7 @@ def schedule(conv: Value, target: Target) -> Schedule:
     tile = Tile.fit(target, FLOAT32, features)
     packed = cpu_product.pack(right, tile)
     direct = as_product(conv)
-    kernel = _Kernel(Product(conv, (), patches, left, right), tile, left, packed, [], axes, padded, direct)
+    kernel = _Kernel(Product(conv, (), patches, left, right), tile, left, packed, [], False, axes, padded, direct)
     return Schedule([padded, packed, direct.right, *bias], kernel.write)
 
 
