@@ -4,7 +4,7 @@ from gpuep.codegen.cpu_functions import cpu_functions
 from gpuep.codegen.target import Target
 
 _CUDA = """\
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, threads <= 256 ? 2 : 1)
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define RESTRICT __restrict__
@@ -20,11 +20,17 @@ _CUDA = """\
 #define as_double(x) __longlong_as_double((i64)(x))
 #define load_half(pointer, offset) half_to_float((pointer)[offset])
 #define store_half(pointer, offset, x) (pointer)[offset] = float_to_half(x)
+#define VECTOR(type, count, name) alignas(sizeof(type) * count) type name[count]
+#define LOAD_VECTOR(type, count, name, address) \\
+  VECTOR(type, count, name); *(Vector<type, count>*)name = *(const Vector<type, count>*)(address)
+#define STORE_VECTOR(type, count, name, address) *(Vector<type, count>*)(address) = *(const Vector<type, count>*)name
 #define float_exp expf
 #define float_tanh tanhf
 #define float_erf erff
+typedef signed char i8;
 typedef long long i64;
 typedef unsigned long long u64;
+template <typename Type, int count> struct alignas(sizeof(Type) * count) Vector { Type elements[count]; };
 #ifdef __CUDA_ARCH__
 FUNCTION float half_to_float(u16 bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
 FUNCTION u16 float_to_half(float x) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }
@@ -43,10 +49,11 @@ _OPENCL = """\
 #define SHARED_POINTER __local
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE)
 #define GROUP get_group_id(0)
-#define THREAD get_local_id(0)
+#define THREAD ((u32)get_local_id(0))
 #define RAISE(status, fault) atomic_max(status, (int)fault)
 #define load_half(pointer, offset) vload_half(offset, (__global const half*)(pointer))
 #define store_half(pointer, offset, x) vstore_half(x, offset, (__global half*)(pointer))
+typedef char i8;
 typedef long i64;
 typedef unsigned long u64;
 FUNCTION float half_to_float(u16 bits) { return vload_half(0, (const half*)&bits); }
@@ -54,13 +61,15 @@ FUNCTION u16 float_to_half(float x) { u16 bits; vstore_half(x, 0, (half*)&bits);
 """
 
 _OPENCL_GPU = """\
+#define VECTOR(type, count, name) type name[count]
+#define LOAD_VECTOR(type, count, name, address) type name[count]; vstore##count(vload##count(0, address), 0, name)
+#define STORE_VECTOR(type, count, name, address) vstore##count(vload##count(0, name), 0, address)
 #define float_exp exp
 #define float_tanh tanh
 #define float_erf erf
 """
 
 _INTEGERS = """\
-typedef signed char i8;
 typedef unsigned char u8;
 typedef short i16;
 typedef unsigned short u16;
