@@ -14,7 +14,6 @@ from gpuep.providers.factory import (
     EpFactory,
     Incompatibility,
     OrtEpDevice,
-    OrtSyncStream,
     hidden_card,
     wrong_kind,
 )
@@ -23,11 +22,13 @@ from gpuep.providers.memory import OrtAllocatorType, OrtMemoryInfo, OrtMemType
 from gpuep.version import VERSION
 
 if TYPE_CHECKING:
+    from gpuep.plan.device import Device
     from gpuep.providers.execution import ExecutionProvider
 
 # For each CUDA release that gpuep has an extra for: its oldest driver and its oldest architecture.
 _OLDEST_DRIVER = {12: 525, 13: 580}
 _OLDEST_ARCHITECTURE = {12: 50, 13: 75}
+_SWITCHES = ("tune", "graphs", "libraries")
 # ONNX Runtime's options, which are accepted and have no effect.
 _IGNORED_OPTIONS = (
     "arena_extend_strategy cudnn_conv1d_pad_to_nc1d cudnn_conv_algo_search cudnn_conv_use_max_workspace "
@@ -57,9 +58,10 @@ def find_nvrtc() -> tuple[int, list[int]] | None:
 class CudaFactory(EpFactory):
     name, vendor, vendor_id, version = CUDA, "gpuep", OrtDeviceVendorId.NVIDIA, VERSION
     survives_fork = False
+    device_name = "cuda"
 
     def __init__(self) -> None:
-        self.option_values = {"tune": ("0", "1"), **dict.fromkeys(_IGNORED_OPTIONS.split())}
+        self.option_values = {**dict.fromkeys(_SWITCHES, ("0", "1")), **dict.fromkeys(_IGNORED_OPTIONS.split())}
 
     @cached_property
     def _nvrtc(self) -> tuple[int, list[int]] | None:
@@ -157,12 +159,10 @@ class CudaFactory(EpFactory):
             return VirtualCudaProvider(_architecture(device.device), options)
         return CudaProvider(int(options["device_id"]), options)
 
-    def create_sync_stream(self, device: OrtEpDevice) -> OrtSyncStream:
-        import cupy
+    def open_device(self, device: OrtEpDevice) -> Device:
+        from gpuep_cuda.device import open_device
 
-        with cupy.cuda.Device(int(device.ep_options["device_id"])):
-            stream = cupy.cuda.Stream(non_blocking=True)
-        return OrtSyncStream(stream.ptr, stream)
+        return open_device(int(device.ep_options["device_id"]))
 
 
 def _driver_problems(device: OrtHardwareDevice, hardware: Machine) -> Iterator[Incompatibility]:
