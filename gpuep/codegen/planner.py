@@ -9,9 +9,11 @@ from gpuep.codegen import (
     cpu_loops,
     cpu_product,
     cpu_winograd,
+    gpu_attention,
     gpu_loops,
     gpu_product,
     narrow,
+    recurrence,
     scan,
     scatter,
     sort,
@@ -34,7 +36,12 @@ from gpuep.plan.steps import Buffer, Claim, Launch, LibraryCall, Plan, Strided
 
 Scheduler = Callable[[Value, Target], Schedule]
 
-_ON_BOTH: dict[str, Scheduler] = {"scan": scan.schedule, "scatter": scatter.schedule, "sort_order": sort.schedule}
+_ON_BOTH: dict[str, Scheduler] = {
+    "scan": scan.schedule,
+    "scatter": scatter.schedule,
+    "sort_order": sort.schedule,
+    "recurrence": recurrence.schedule,
+}
 _SCHEDULES: dict[str, dict[str, Scheduler]] = {
     "cpu": {
         **_ON_BOTH,
@@ -46,6 +53,7 @@ _SCHEDULES: dict[str, dict[str, Scheduler]] = {
         **_ON_BOTH,
         "matmul": gpu_product.schedule,
         "conv": gpu_product.schedule,
+        "attention": gpu_attention.schedule,
     },
 }
 # The margin is for the threads and tiles that lie past a tensor's end.
@@ -58,6 +66,8 @@ def type_refusal(value: Value, target: Target) -> str | None:
             return f"has no {'string' if dtype.hasobject else dtype} tensors"
         if value.primitive in CONTRACTIONS and dtype in (*narrow.FLOATS, *narrow.INTEGERS):
             return f"has no {value.primitive} of {dtype} tensors"
+    if value.primitive == "recurrence" and not is_weight(value):
+        return recurrence.refusal(value)
     known = {"input", "constant", *FUSIBLE, *DECOMPOSITIONS, *_SCHEDULES[target.schedule]}
     return None if is_weight(value) or value.primitive in known else f"has no kernel for {value.primitive}"
 
@@ -89,18 +99,20 @@ def build_plan(graph: Graph, target: Target) -> tuple[Plan, dict[str, Value]]:
     groups = fuse(stored, graph.outputs, operands)
     values = topological(graph.outputs, is_weight, operands)
     weights = [value for value in values if is_weight(value)]
-    buffers = {value: Buffer(value.shape, value.dtype, value.key) for value in weights}
-    buffers |= {value: Buffer(value.shape, value.dtype) for value in (*graph.inputs, *(group.root for group in groups))}
+    buffers = {value: Buffer(value.shape, value.dtype, value.key, value) for value in weights}
+    buffers |= {
+        value: Buffer(value.shape, value.dtype, value=value)
+        for value in (*graph.inputs, *(group.root for group in groups))
+    }
     assembly = Assembly(target, graph.symbols, buffers)
     launches: list[Launch] = []
     for group in groups:
         if group.anchor is None:
-            loops = cpu_loops if target.schedule == "cpu" else gpu_loops
-            launches.append((loops.reduction if group.reductions else loops.pointwise)(assembly, group))
+            launches += [replace(launch, group=group) for launch in _loops(assembly, group)]
             continue
         written = schedules[group.anchor].write(assembly, group)
         call = _library_call(claims.get(group.anchor), group, buffers) if len(written) == 1 else None
-        launches += [replace(launch, call=call, note=notes.get(group.anchor)) for launch in written]
+        launches += [replace(launch, group=group, call=call, note=notes.get(group.anchor)) for launch in written]
     outputs = tuple(buffers[without_reshape(output)] for output in graph.outputs)
     used = {*outputs, *(buffer for launch in launches for buffer in launch.reads_and_writes)}
     counts = {value.size for value in values} | {product(buffer.shape) for buffer in used}
@@ -116,6 +128,12 @@ def build_plan(graph: Graph, target: Target) -> tuple[Plan, dict[str, Value]]:
         faults=tuple(assembly.faults),
     )
     return plan, {str(value.key): value for value in weights if buffers[value] in used}
+
+
+def _loops(assembly: Assembly, group: Group) -> list[Launch]:
+    if assembly.target.schedule == "gpu":
+        return gpu_loops.write(assembly, group)
+    return [(cpu_loops.reduction if group.reductions else cpu_loops.pointwise)(assembly, group)]
 
 
 def _offer_to_libraries(graph: Graph, target: Target) -> tuple[dict[Value, Claim], dict[Value, str]]:

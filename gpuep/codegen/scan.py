@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuep.codegen import scalars
+from gpuep.codegen.gpu_writer import THREADS, GpuWriter
 from gpuep.codegen.schedule import Schedule
 from gpuep.codegen.target import Target
-from gpuep.codegen.tasks import THREADS, for_each
+from gpuep.codegen.tasks import for_each
 from gpuep.codegen.writer import Assembly, Writer
 from gpuep.ir import primitives as p
 from gpuep.ir.dtypes import DType, arithmetic_type, reduction_identity
 from gpuep.ir.fuse import Group
 from gpuep.ir.graph import Value
 from gpuep.ir.guards import hint
-from gpuep.ir.indexing import Index, flatten, unflatten
+from gpuep.ir.indexing import Index, flatten
 from gpuep.ir.sizes import Size, ceil_divide, minimum, product
 from gpuep.plan.steps import Buffer, Launch
 
@@ -101,16 +102,16 @@ class _Scan:
         self, assembly: Assembly, group: Group, segments: int, totals: Buffer | None, *, final: bool
     ) -> Launch:
         """A work-group takes one segment of a line, a tile at a time."""
-        writer, grid = Writer(assembly, group), (self.outer, self.inner, segments)
+        writer, grid = GpuWriter(assembly, group), (self.outer, self.inner, segments)
         writer.line(f"SHARED {scalars.register_type(self.dtype)} running[{THREADS}];")
-        writer.line(f"if ((index_t)GROUP >= {writer.index(product(grid))}) return;")
-        task = writer.define("task", "GROUP", product(grid))
-        outer, inner, segment = writer.named(unflatten(task, grid), grid)
+        outer, inner, segment = writer.named(writer.task(grid), grid)
+        task = flatten((outer, inner, segment), grid)
         carry = self._declare(writer, "carry", self.identity)
         if totals and final:
             earlier = f"{writer.pointer(totals)}[{writer.index(task - segment)} + THREAD]"
-            self._across_threads(writer, f"(index_t)THREAD < {segment} ? {earlier} : {self.identity}")
+            self._across_threads(writer, f"(index_t)THREAD < {writer.index(segment)} ? {earlier} : {self.identity}")
             writer.line(f"{carry} = running[{THREADS - 1}];")
+            writer.line("BARRIER;")
         tiles = ceil_divide(ceil_divide(self.length, _TILE), segments)
         with writer.loop("tile", tiles) as tile:
             first = f"{writer.index((segment * tiles + tile) * _TILE)} + (index_t)THREAD * {_RUN}"
@@ -130,15 +131,15 @@ class _Scan:
                     with writer.block(f"if ({at} < {writer.index(self.length)})"):
                         self._store(writer, (outer, at, inner), writer.assign(self._combined(before, own), self.dtype))
             writer.line(f"{carry} = {self._combined(carry, f'running[{THREADS - 1}]')};")
+            writer.line("BARRIER;")
         if totals and not final:
             with writer.block("if (THREAD == 0)"):
                 writer.store(totals, task, carry)
         return writer.finish("scan", product(grid), THREADS)
 
     def _across_threads(self, writer: Writer, element: str) -> None:
-        """Leave in `running` the running totals of one element from each thread."""
+        """Leave in `running` the running totals of one element from each thread. A barrier must follow their use."""
         own = self._declare(writer, "own", element)
-        writer.line("BARRIER;")
         writer.line(f"running[THREAD] = {own};")
         writer.line("BARRIER;")
         with writer.block(f"for (int reach = 1; reach < {THREADS}; reach *= 2)"):

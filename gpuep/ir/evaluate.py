@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from gpuep.errors import InvalidArgument
 from gpuep.ir import guards
+from gpuep.ir.cells import Cell
 from gpuep.ir.dtypes import FLOAT64, Array, DType, arithmetic_type, is_float
 from gpuep.ir.functions import FUNCTIONS
 from gpuep.ir.graph import Value, topological
@@ -77,6 +78,42 @@ def _sort_order(x: Array, *, descending: bool, shape: Integers, **_: Any) -> Arr
     return x.shape[-1] - 1 - np.argsort(_wide(x)[..., ::-1], stable=True)[..., ::-1][..., : shape[-1]]
 
 
+def _recurrence(
+    inputs: Array,
+    weights: Array,
+    lengths: Array,
+    *rest: Array,
+    cell: Cell,
+    backward: Integers,
+    shape: Integers,
+    **_: Any,
+) -> Array:
+    steps, batch, directions = inputs.shape[:3]
+    units, shortest, result = shape[-1], lengths.min(), np.zeros(shape, inputs.dtype)
+    gates = inputs.reshape(steps, batch, directions, cell.gates, units).transpose(2, 0, 3, 1, 4)
+
+    def apply(function: str, *operands: Array) -> Array:
+        return FUNCTIONS[function](*operands)
+
+    def multiply(matrix: Array, state: Array, start: int, stop: int) -> list[Array]:
+        sums = state @ matrix[:, start * units : stop * units]
+        return [sums[:, gate * units : (gate + 1) * units] for gate in range(stop - start)]
+
+    for direction, is_backward in enumerate(backward):
+        states, extras = ([each[direction] for each in part] for part in (rest[: cell.states], rest[cell.states :]))
+        product = partial(multiply, _wide(weights[direction]))
+        for time in range(lengths.max())[:: -1 if is_backward else 1]:
+            advanced = cell.run(apply, gates[direction, time], states, extras, product)
+            if time < shortest:
+                states, result[time, direction] = advanced, advanced[0]
+            else:
+                running = (time < lengths)[:, None]
+                states = [np.where(running, new, old) for new, old in zip(advanced, states, strict=True)]
+                result[time, direction] = np.where(running, advanced[0], 0)
+        result[steps:, direction] = states
+    return result
+
+
 def _for_blas(x: Array) -> Array:
     """BLAS has no narrow floats and no integers, but float64 holds sums of 8-bit products exactly."""
     return x.astype(FLOAT64) if x.dtype.itemsize == 1 and not is_float(x.dtype) else _wide(x)
@@ -141,6 +178,7 @@ _PRIMITIVES: dict[str, Callable[..., Array]] = {
     "reduce": _reduce,
     "scan": _scan,
     "sort_order": _sort_order,
+    "recurrence": _recurrence,
     "matmul": _matmul,
     "conv": _conv,
 }

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from gpuep.errors import InvalidArgument
 from gpuep.ir.builder import Builder, broadcast_shapes
+from gpuep.ir.cells import Cell
 from gpuep.ir.dtypes import BOOL, INT64, DType, reduction_identity
 from gpuep.ir.graph import Operand, Value
 from gpuep.ir.guards import equal, hint, hints, less, same_shape
@@ -199,6 +200,27 @@ def sort_order(x: Value, count: Size, *, descending: bool) -> Value:
     return x.builder.add("sort_order", (x,), (*x.shape[:-1], count), INT64, descending=descending)
 
 
+def recurrence(
+    cell: Cell,
+    backward: Sequence[bool],
+    inputs: Value,
+    weights: Value,
+    lengths: Value,
+    states: Sequence[Value],
+    extras: Sequence[Value],
+) -> Value:
+    """Run a cell over [steps, batch, directions, gates * units], with weights of [directions, units, gates * units].
+
+    States are [directions, batch, units] and extras [directions, units]. The caller keeps each of the batch's lengths
+    between 0 and the steps. The result is [steps + states, directions, batch, units]: the hidden state at each step,
+    which is 0 past a sequence's length, and then the last states.
+    """
+    if inputs.shape[0] == 0:
+        return concat([reshape(state, (1, *state.shape)) for state in states], 0)
+    shape, operands = (inputs.shape[0] + len(states), *states[0].shape), (inputs, weights, lengths, *states, *extras)
+    return inputs.builder.add("recurrence", operands, shape, inputs.dtype, cell=cell, backward=tuple(backward))
+
+
 def matmul(left: Value, right: Value, bias: Value | None = None, dtype: DType | None = None) -> Value:
     """[..., rows, depth] times [..., depth, columns], plus a bias of [columns] in the result's type.
 
@@ -234,7 +256,7 @@ def conv(
     groups: int = 1,
     dtype: DType | None = None,
 ) -> Value:
-    """Channels-last convolution of [batch, *space, channels] with [*kernel, channels / groups, features], zero-padded."""
+    """Zero-padded convolution of [batch, *space, channels] with [*kernel, channels / groups, features]."""
     dtype = dtype or x.dtype
     if (
         (x.dtype, x.rank) != (weights.dtype, weights.rank)
