@@ -28,6 +28,6 @@ class NumpyFactory(EpFactory):
         return wrong_kind("numpy runs only on the CPU.", "Use another provider for this device.")
 
     def create_provider(self, device: OrtEpDevice, options: Mapping[str, str]) -> ExecutionProvider:
-        from gpuep_numpy.provider import NumpyProvider
+        from gpuep_numpy.kernels import HostProvider
 
-        return NumpyProvider(options)
+        return HostProvider(options)

@@ -85,8 +85,9 @@ class GraphReader:
         own = {*scope.names.maps[0].values(), *(name for node in nodes for name in node.outputs)}
         read = dict.fromkeys([*(name for node in nodes for name in (*node.inputs, *node.captures)), *outputs])
         captures = tuple(name for name in read if name and name not in own)
+        ranks = tuple(len(info.type.tensor_type.shape.dim) for info in graph.input if info.name not in stored)
         return Subgraph(
-            tuple(scope.look_up(name, "The graph's input list") for name in inputs), outputs, nodes, captures
+            tuple(scope.look_up(name, "The graph's input list") for name in inputs), outputs, nodes, captures, ranks
         )
 
     def inline(

@@ -27,3 +27,4 @@ class Subgraph:
     outputs: tuple[str, ...]
     nodes: tuple[Node, ...]
     captures: tuple[str, ...]
+    input_ranks: tuple[int, ...] = ()  # As declared; 0 where none is.

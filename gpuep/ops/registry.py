@@ -52,6 +52,28 @@ class Expansion:
     nodes: tuple[Node, ...]
 
 
+class Steered:
+    """What a function returns to leave its node to `gpuep.runtime.steering`, which runs between plans."""
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """A sequence whose length is known while compiling."""
+
+    elements: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A sequence or map that only the run has, or an empty optional. A full optional is simply its content."""
+
+    name: str
+    absent: bool = False
+
+
+Lowered = Value | TensorList | Opaque
+GLUE = "\0"  # The domain of the nodes that gpuep makes up itself.
+
 Option = TypeVar("Option")
 Function = TypeVar("Function", bound=Callable[..., Any])
 _OPERATORS: dict[tuple[str, str], dict[int, Callable[..., Any]]] = {}

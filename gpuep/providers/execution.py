@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuep.errors import EPFail
+from gpuep.ir.dtypes import DType
 from gpuep.ir.graph import Graph, Value
+from gpuep.plan.array import DeviceArray
 from gpuep.plan.device import Device
+from gpuep.plan.pool import shared_pool
 from gpuep.plan.report import PlanReport
 from gpuep.plan.run import Destination, Run
 from gpuep.plan.tensor import Tensor
@@ -58,6 +61,11 @@ class ExecutionProvider:
     def __init__(self, name: str, options: Mapping[str, str]) -> None:
         self.name = name
         self.options = dict(options)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        """New memory on the provider's device, for a kernel's result or for an input that is copied there."""
+        assert self.device is not None
+        return DeviceArray.empty(shared_pool(self.device), shape, dtype)
 
     def node_refusal(self, node: NodeInfo) -> str | None:
         """Why this provider declines a node that it would otherwise get, or None."""

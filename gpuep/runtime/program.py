@@ -1,22 +1,23 @@
 """A model together with the providers that run it."""
 
-import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
-
-from gpuep.ir.dtypes import Array
 from gpuep.model.inputs import Knowledge
-from gpuep.model.lower import SEED
+from gpuep.model.lower import Weights, function_of
 from gpuep.model.model import Model
-from gpuep.plan.report import PlanReport
+from gpuep.model.placement import Place, Placer
+from gpuep.ops.node import Node, Subgraph
+from gpuep.ops.registry import GLUE
+from gpuep.plan.report import LaunchReport, PlanReport
+from gpuep.plan.run import Run
 from gpuep.providers.execution import ExecutionProvider
-from gpuep.runtime.stages import Setting, Stage, needed_nodes
+from gpuep.runtime.stages import Goal, Setting, Stage, Variant
+from gpuep.runtime.steps import CallKernel, Execution, RunPlan, Sizes, Steer
 
-_generator = random.Random()
+_MOST_EXPLAINED_TURNS = 256  # Made-up inputs may keep a loop going for ever.
 
 
 @dataclass(frozen=True)
@@ -35,55 +36,92 @@ class ProgramReport:
     plans: list[PlanReport]
 
 
+def _all_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for graph in node.attributes.values():
+            if isinstance(graph, Subgraph):
+                yield from _all_nodes(graph.nodes)
+
+
 class Program:
     def __init__(self, model: Model, providers: Sequence[ExecutionProvider], allow_fallback: bool) -> None:
         self.model = model
         self._overridable = [signature.name for signature in model.overridable]
-        setting = Setting(providers, model.initializers, allow_fallback)
-        self._first_stage: Callable[[tuple[str, ...], tuple[str, ...]], Stage] = lru_cache(maxsize=32)(
-            partial(_first_stage, model, setting)
-        )
+        self._optional = dict.fromkeys(each.name for each in model.inputs if each.type.startswith("optional"))
+        placer, arrays = Placer(providers), dict(model.initializers)
+        for node in _all_nodes(model.nodes):
+            if (node.domain, node.op_type, len(node.outputs)) == ("", "Constant", 1) and "value" in node.attributes:
+                arrays[node.outputs[0]] = node.attributes["value"]
+            # What a provider claims shows only once the types are known.
+            elif not (function_of(node) or placer.has_kernel(node) or placer.claimants):
+                from gpuep.model.schemas import unknown_operator
 
-    def _start(
-        self, feeds: Mapping[str, Any], outputs: tuple[str, ...], seed: int | None
-    ) -> tuple[Stage, dict[str, Any]]:
-        overridden = tuple(name for name in self._overridable if name in feeds) if self._overridable else ()
-        seeds = np.array(_generator.getrandbits(64) if seed is None else seed % 2**64, np.uint64)
-        return self._first_stage(outputs, overridden), {**feeds, SEED: seeds}
+                raise unknown_operator(node)
+        self._setting = Setting(placer, Weights(arrays, self._overridable), allow_fallback)
+        self._first_stage: Callable[..., Stage] = lru_cache(maxsize=32)(partial(_first_stage, model, self._setting))
 
-    def run(self, feeds: Mapping[str, Any], outputs: tuple[str, ...], seed: int | None = None) -> list[Array]:
-        stage: Stage | None
-        stage, tensors = self._start(feeds, outputs, seed)
-        while stage is not None:
-            variant, sizes = stage.select(tensors)
-            variant.run(tensors, sizes)
-            stage = variant.successor
-        return [np.array(feeds[name]) if name in feeds else tensors[name] for name in outputs]
+    def _start(self, feeds: Mapping[str, Any], outputs: tuple[str, ...]) -> tuple[Stage, Mapping[str, Any]]:
+        overridden = [name for name in self._overridable if name in feeds]
+        return self._first_stage(outputs, *overridden), {**self._optional, **feeds}
+
+    def run(
+        self, feeds: Mapping[str, Any], outputs: tuple[str, ...], seed: int | None = None, run: Run | None = None
+    ) -> list[Any]:
+        if self._overridable or self._optional:
+            stage, feeds = self._start(feeds, outputs)
+        else:
+            stage = self._first_stage(outputs)
+        variant, sizes = stage.select(feeds)
+        if (plan := variant.sole_plan) is None:
+            return stage.run(dict(feeds), Execution(seed, run))
+        inputs = [feeds[name] for name in plan.inputs]
+        if run is None:
+            return plan.executable.run(inputs, sizes)
+        run.check()
+        return plan.executable.run_with(inputs, sizes, [run.destinations.get(name) for name in outputs], run)
 
     def explain(self, feeds: Mapping[str, Any]) -> ProgramReport:
-        """Compile for these feeds. Only a stage that another one waits for is run."""
+        """Compile for these feeds. A stage is run only if another one waits for it, or if it has a loop."""
         stage: Stage | None
-        stage, tensors = self._start(feeds, tuple(signature.name for signature in self.model.outputs), 0)
-        placements, plans, host_nodes = {}, [], []
+        stage, feeds = self._start(feeds, tuple(signature.name for signature in self.model.outputs))
+        seen: dict[Variant, Sizes] = {}
+        tensors, execution = dict(feeds), Execution(0, most_turns=_MOST_EXPLAINED_TURNS, observe=seen.setdefault)
         while stage is not None:
             variant, sizes = stage.select(tensors)
-            for node in variant.nodes:
-                reason = variant.reasons.get(node)
-                provider = variant.provider if reason else stage.setting.providers[0]
-                if reason or node not in placements:
-                    placements[node] = Placement(
-                        node.name, node.op_type, node.domain, provider.name, reason or "the chosen provider runs it"
-                    )
-                if reason:
-                    host_nodes.append(node.name)
-            if variant.executable is not None:
-                plans.append(variant.executable.report(sizes))
-            if (stage := variant.successor) is not None:
-                variant.run(tensors, sizes)
-        return ProgramReport(list(placements.values()), host_nodes, plans)
+            seen[variant] = sizes
+            if (stage := variant.successor) or any(isinstance(step, Steer) for step in variant.steps):
+                variant.run(tensors, sizes, execution)
+        places: dict[Node, Place | None] = {}
+        for variant in seen:
+            # A node that asks about data appears twice, and the place further down the list is the one to report.
+            for node, place in variant.places.items():
+                if (earlier := places.get(node)) is None or (place is not None and place.rank >= earlier.rank):
+                    places[node] = place
+        host = [node for node, place in places.items() if place and self._setting.is_fallback(place)]
+        return ProgramReport(
+            [self._placement(node, place) for node, place in places.items() if node.domain != GLUE],
+            list(dict.fromkeys(node.name for node in host)),
+            [report for variant, sizes in seen.items() for report in _reports(variant, sizes)],
+        )
+
+    def _placement(self, node: Node, place: Place | None) -> Placement:
+        placer = self._setting.placer
+        place = place or Place(placer.home)
+        reason = "; ".join(place.refusals) or ("it needs no kernel" if place.rank else "the chosen provider runs it")
+        return Placement(node.name, node.op_type, node.domain, placer.providers[place.rank].name, reason)
 
 
-def _first_stage(model: Model, setting: Setting, outputs: tuple[str, ...], overridden: tuple[str, ...]) -> Stage:
+def _reports(variant: Variant, sizes: Sizes) -> Iterator[PlanReport]:
+    for step in variant.steps:
+        if isinstance(step, RunPlan):
+            yield step.executable.report(sizes)
+        elif isinstance(step, CallKernel):
+            launch = LaunchReport(step.name, tuple(node.name for node in step.nodes), library=step.provider.name)
+            yield PlanReport((launch,), 0, 0)
+
+
+def _first_stage(model: Model, setting: Setting, outputs: tuple[str, ...], *overridden: str) -> Stage:
     inputs = [*model.inputs, *(signature for signature in model.overridable if signature.name in overridden)]
     patterns = {signature.name: signature.shape for signature in inputs if signature.shape is not None}
-    return Stage(setting, needed_nodes(model.nodes, outputs, lambda name: False), outputs, Knowledge(patterns))
+    return Stage.first(setting, Goal(outputs, outputs, for_caller=True), model.nodes, Knowledge(patterns))

@@ -1,197 +1,261 @@
-"""A model runs as a chain of stages, nearly always one. A stage ends where the host must read data or change provider.
+"""A model runs as a chain of stages, nearly always one. A stage ends where the host must look at data to go on.
 
-Each stage keeps compiled variants, and a run takes the first whose guards hold.
+Each stage keeps compiled variants, and a run takes the first whose assumptions hold.
 """
 
-import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from gpuep import debug, errors
-from gpuep.ir.dtypes import Array
-from gpuep.ir.evaluate import evaluate_constant
-from gpuep.ir.graph import Graph, Value
-from gpuep.ir.sizes import Size, evaluator
-from gpuep.model.inputs import Knowledge, Tensors
-from gpuep.model.lower import Lowering, Restart
-from gpuep.ops.node import Node
-from gpuep.providers.execution import Executable, ExecutionProvider
+from gpuep.ir import guards
+from gpuep.ir.graph import Value
+from gpuep.ir.sizes import Size
+from gpuep.model.inputs import Assumptions, Knowledge, Pattern, Tensors
+from gpuep.model.lower import Lowering, Task, Weights
+from gpuep.model.partition import needed_tasks, offer_groups, partition
+from gpuep.model.placement import Place, Placer
+from gpuep.ops.node import Node, Subgraph
+from gpuep.providers.factory import CPU
+from gpuep.runtime import steering
+from gpuep.runtime.assembly import Assembler, settle_lifetimes
+from gpuep.runtime.steps import Deliver, Execution, RunPlan, Sizes, Steer, Step, Table
 
 MOST_VARIANTS = 32
-_read_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
 class Setting:
     """What all the stages of a program share."""
 
-    providers: Sequence[ExecutionProvider]
-    initializers: Mapping[str, Array]
+    placer: Placer
+    weights: Weights
     allow_fallback: bool
+    kernels: dict[Hashable, Any] = field(default_factory=dict)  # And loop bodies: whatever is made once for a node.
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def is_fallback(self, place: Place) -> bool:
+        return place.rank > 0 and self.placer.providers[place.rank].name == CPU
 
 
-@dataclass
+@dataclass(frozen=True)
+class Goal:
+    """What a chain of stages is for: the outputs of a run, or those of one turn of a loop."""
+
+    wanted: Sequence[str]
+    on_host: Collection[str]
+    for_caller: bool
+    # Variants that leave the same work to do share the stage that does it.
+    stages: "WeakValueDictionary[Hashable, Stage]" = field(default_factory=WeakValueDictionary)
+
+
+@dataclass(eq=False)
 class Variant:
-    match: Callable[[Tensors], tuple[int, ...] | None]
-    provider: ExecutionProvider
-    nodes: list[Node]
-    reasons: dict[Node, str]  # Why a node is not on the first provider.
-    executable: Executable | None
-    inputs: list[str]
-    outputs: list[str]
-    known: dict[str, Callable[..., Array]] = field(default_factory=dict)  # Outputs that follow from sizes alone.
-    successor: "Stage | None" = None
+    assumptions: Assumptions
+    steps: Sequence[Step]
+    places: Mapping[Node, Place | None]  # None for a node that costs a run nothing.
+    successor: "Stage | None"
 
-    def run(self, tensors: dict[str, Any], sizes: tuple[int, ...]) -> None:
-        if self.executable is not None:
-            tensors.update(
-                zip(self.outputs, self.executable.run([tensors[name] for name in self.inputs], sizes), strict=True)
-            )
-        for name, compute in self.known.items():
-            tensors[name] = compute(*sizes)
+    def __post_init__(self) -> None:
+        self.match = self.assumptions.matcher()
+        self.sole_plan: RunPlan | None = None  # Set if it alone gives the caller's outputs, in order.
+
+    def run(self, tensors: Table, sizes: Sizes, execution: Execution) -> None:
+        for step in self.steps:
+            step.run(tensors, sizes, execution)
+            for name in step.dead:
+                tensors.pop(name, None)
 
 
-def needed_nodes(nodes: Sequence[Node], wanted: Iterable[str], present: Callable[[str], bool]) -> list[Node]:
-    missing = {name for name in wanted if not present(name)}
-    kept = []
+def needed_nodes(
+    nodes: Sequence[Node], wanted: Iterable[str], present: Callable[[str], bool]
+) -> tuple[list[Node], dict[str, None]]:
+    """The nodes that the wanted names need, and every name that they or the caller read."""
+    read, kept = dict.fromkeys(wanted), []
     for node in reversed(nodes):
-        if not missing.isdisjoint(node.outputs):
+        if any(name in read and not present(name) for name in node.outputs):
             kept.append(node)
-            missing.update(name for name in (*node.inputs, *node.captures) if name and not present(name))
-    return kept[::-1]
+            read |= dict.fromkeys(filter(None, (*node.inputs, *node.captures)))
+    return kept[::-1], read
 
 
 class Stage:
-    def __init__(self, setting: Setting, nodes: Sequence[Node], wanted: Sequence[str], knowledge: Knowledge) -> None:
-        self.setting, self.nodes, self.wanted, self.knowledge = setting, nodes, wanted, knowledge
-        self._variants: list[Variant] = []
-        self._lock = threading.Lock()
+    def __init__(
+        self, setting: Setting, goal: Goal, nodes: Sequence[Node], knowledge: Knowledge, depth: int = 0
+    ) -> None:
+        self.setting, self.goal, self.nodes, self.knowledge, self.depth = setting, goal, nodes, knowledge, depth
+        self.variants: list[Variant] = []
 
-    def select(self, tensors: Tensors) -> tuple[Variant, tuple[int, ...]]:
-        variants = self._variants
+    @classmethod
+    def first(cls, setting: Setting, goal: Goal, nodes: Sequence[Node], knowledge: Knowledge) -> "Stage":
+        return cls(setting, goal, needed_nodes(nodes, goal.wanted, setting.weights.arrays.__contains__)[0], knowledge)
+
+    def select(self, tensors: Tensors) -> tuple[Variant, Sizes]:
+        variants = self.variants
         for variant in variants:
             if (sizes := variant.match(tensors)) is not None:
                 return variant, sizes
-        with self._lock:
-            if self._variants is variants:
+        with self.setting.lock:
+            if self.variants is variants:
                 variant = self._compile(tensors)
                 assert variant.match(tensors) is not None
-                self._variants = [variant, *variants[: MOST_VARIANTS - 1]]
+                self.variants = [variant, *variants[: MOST_VARIANTS - 1]]
         return self.select(tensors)
 
-    def _compile(self, tensors: Tensors) -> Variant:
-        """Give the stage to the first provider that gets anywhere; a later one takes only what the earlier refused."""
-        reasons: dict[Node, str] = {}
-        nodes = self.nodes
-        for provider in self.setting.providers:
-            with debug.timed("lowering"):
-                lowering = self._lower(nodes, tensors, provider, reasons)
-            exports = self._exports(lowering, provider)
-            if not lowering.refused or any(
-                value.key is None and value.primitive != "sizes" for value in exports.values()
-            ):
-                return self._variant(lowering, exports, provider, reasons)
-            reasons = {node: f"{provider.name} {reason}" for node, reason in lowering.refused.items()}
-            if not self.setting.allow_fallback:
-                break
-        listed = "; ".join(f"{node}: {reason}" for node, reason in reasons.items())
-        advice = "" if self.setting.allow_fallback else ", and session.disable_cpu_ep_fallback is set"
-        raise errors.Fail(f"some nodes cannot run on the chosen provider{advice}: {listed}")
+    def run(self, tensors: Table, execution: Execution) -> list[Any]:
+        """Run this stage and those after it. `tensors` is used up."""
+        stage: Stage | None = self
+        while stage is not None:
+            if execution.run is not None:
+                execution.run.check()
+            variant, sizes = stage.select(tensors)
+            if execution.observe is not None:
+                execution.observe(variant, sizes)
+            variant.run(tensors, sizes, execution)
+            stage = variant.successor
+        return [tensors[name] for name in self.goal.wanted]
 
-    def _lower(
-        self, nodes: Sequence[Node], tensors: Tensors, provider: ExecutionProvider, reasons: dict[Node, str]
-    ) -> Lowering:
-        names = {node.name for node in reasons}
+    def foresee(self, tensors: Tensors) -> list[tuple[list[int], np.dtype[Any]] | None]:
+        """The shape and type that each wanted tensor would have, where that is known without running anything."""
+        with self.setting.lock:
+            lowering = self._lower(tensors)
+        values = [lowering.value(name) if lowering.has(name) else None for name in self.goal.wanted]
+        return [(guards.hints(each.shape), each.dtype) if isinstance(each, Value) else None for each in values]
 
-        def refusal(node: Node, value: Value) -> str | None:
-            return "belongs to an earlier provider" if names and node.name not in names else provider.refusal(value)
-
+    def _lower(self, tensors: Tensors) -> Lowering:
         solved: Mapping[str, Size] = {}
         while True:
-            lowering = Lowering(tensors, self.setting.initializers, self.knowledge, refusal, solved)
-            try:
-                lowering.lower(nodes)
-            except Restart:
+            lowering = Lowering(tensors, self.setting.weights, self.knowledge, self.setting.placer, solved)
+            lowering.lower(self.nodes)
+            if lowering.outdated:
                 solved = {}
-                continue
-            if solved or not lowering.builder.guards.solved:
+            elif solved or not lowering.builder.guards.solved:
                 return lowering
-            solved = lowering.builder.guards.solved
+            else:
+                solved = lowering.builder.guards.solved
 
-    def _exports(self, lowering: Lowering, provider: ExecutionProvider) -> dict[str, Value]:
-        """The values that the caller or a later stage needs. Constants are not passed on, but lowered again."""
-        later = (name for node in lowering.waiting for name in (*node.inputs, *node.captures))
-        names = [name for name in later if name in lowering.values and lowering.values[name].key is None]
-        names += [name for name in self.wanted if lowering.has(name)]
-        exports = {name: lowering.value(name) for name in names if name not in lowering.inputs.tensors}
-        return exports | {
-            f"\0read {next(_read_numbers)}": value for value in dict.fromkeys(lowering.questions.values())
-        }
-
-    def _variant(
-        self, lowering: Lowering, exports: dict[str, Value], provider: ExecutionProvider, reasons: dict[Node, str]
-    ) -> Variant:
-        symbols = list(lowering.builder.guards.hints)
-        known = {name: function for name, value in exports.items() if (function := _from_sizes(value, symbols))}
-        computed = {name: value for name, value in exports.items() if name not in known}
-        successor = self._successor(lowering, exports) if lowering.waiting else None
-        host = {*self.wanted, *(successor.knowledge.reads if successor else ())}
-        resident = frozenset(position for position, name in enumerate(computed) if name not in host)
-        graph = Graph(lowering.builder, (), tuple(computed.values()), resident)
-        inputs = tuple(value for value in graph.values() if value.primitive == "input")
-        graph = Graph(graph.builder, inputs, graph.outputs, resident)
-        debug.report("graph", lambda: f"# lowered\n{graph}\n")
-        executable = provider.compile(graph) if computed else None
-        names = [lowering.inputs.names[value] for value in inputs]
-        return Variant(
-            lowering.inputs.matcher(),
-            provider,
-            lowering.lowered,
-            reasons,
-            executable,
-            names,
-            list(computed),
-            known,
-            successor,
+    def _compile(self, tensors: Tensors) -> Variant:
+        with debug.timed("lowering"):
+            lowering = self._lower(tensors)
+        goal = self.goal
+        results = {name for task in lowering.tasks for name in task.results}
+        waiting, read = needed_nodes(lowering.waiting, goal.wanted, lambda name: False)
+        answers = [
+            name for node in waiting for name in lowering.answers.get(node, ()) if name in results or name in tensors
+        ]
+        live = [name for name in (*read, *answers) if name in results or lowering.has(name)]
+        constants = {name: value for name in live if waiting and (value := self._constant(lowering, name)) is not None}
+        # Weights are at hand in every stage, and constants are handed to the next one as it is made.
+        kept = dict.fromkeys(
+            name
+            for name in live
+            if not waiting or name in tensors or (name not in constants and name not in self.setting.weights.arrays)
         )
-
-    def _successor(self, lowering: Lowering, exports: dict[str, Value]) -> "Stage":
-        answers = {
-            question: next(name for name in reversed(exports) if exports[name] is value)
-            for question, value in lowering.questions.items()
-        }
-        # Labels are only compared within a stage, so those of two stages must not meet by accident.
-        patterns = {
-            name: tuple(size if isinstance(size, int) else f"{id(self)} {size}" for size in value.shape)
-            for name, value in (lowering.values | exports).items()
-        }
-        knowledge = Knowledge(
-            self.knowledge.patterns | patterns,
-            {
-                *self.knowledge.reads,
-                *answers.values(),
-                *(name for name in exports if exports[name].primitive == "sizes"),
-            },
-            self.knowledge.answers | answers,
+        for name in kept:
+            if name not in tensors and name not in results:
+                lowering.value(name)
+        successor = self._successor(lowering, waiting, kept, constants, answers) if waiting else None
+        tasks = needed_tasks(lowering.tasks, kept)
+        offer_groups(lowering, tasks)
+        self._check_places(tasks)
+        assembler = Assembler(
+            lowering, kept, {*goal.on_host, *answers}, self.setting.kernels, partial(self._steer, lowering)
         )
-        present = {*lowering.inputs.tensors, *exports}
-        nodes = needed_nodes([*lowering.lowered, *lowering.waiting], self.wanted, present.__contains__)
-        return Stage(self.setting, nodes, self.wanted, knowledge)
+        steps = assembler.assemble(partition(tasks))
+        if goal.for_caller:
+            own = {name for step in steps if isinstance(step, RunPlan) for name in step.outputs}
+            new = [name for name in dict.fromkeys(goal.wanted) if name in kept and not (self.depth and name in tensors)]
+            if borrowed := [name for name in new if name not in own]:
+                steps.append(Deliver(borrowed, borrowed))
+        settle_lifetimes(steps, tensors, kept)
+        places: dict[Node, Place | None] = dict.fromkeys([*lowering.settled, *(task.node for task in lowering.tasks)])
+        variant = Variant(
+            lowering.inputs.assumptions, steps, places | {task.node: task.place for task in tasks}, successor
+        )
+        if not waiting and len(steps) == 1 and isinstance(steps[0], RunPlan) and steps[0].outputs == list(goal.wanted):
+            variant.sole_plan = steps[0]
+        return variant
 
+    def _constant(self, lowering: Lowering, name: str) -> Value | None:
+        """What a name stands for, if it is a constant that the model's weights do not hold as it is."""
+        if name in lowering.tensors or name in self.setting.weights.arrays:
+            return None
+        value = lowering.values.get(name) or self.knowledge.constants.get(name)
+        return value if isinstance(value, Value) and value.key is not None else None
 
-def _from_sizes(value: Value, symbols: list[str]) -> Callable[..., Array] | None:
-    """A function of the symbols for a value that needs no device."""
-    shape, dtype = evaluator(value.shape, symbols), value.dtype
-    if value.size == 0:
-        return lambda *sizes: np.empty(shape(*sizes), dtype)
-    if value.primitive == "sizes":
-        entries = evaluator(value.attributes["entries"], symbols)
-        return lambda *sizes: np.array(entries(*sizes), dtype).reshape(shape(*sizes))
-    if value.key is not None:
-        array = evaluate_constant(value)
-        return lambda *sizes: array.copy()
-    return None
+    def _check_places(self, tasks: Sequence[Task]) -> None:
+        def listing(tasks: Iterable[Task]) -> str:
+            return "; ".join(dict.fromkeys(f"{task.node}: {', '.join(task.place.refusals)}" for task in tasks))
+
+        if homeless := [task for task in tasks if task.place.rank == len(self.setting.placer.providers)]:
+            raise errors.NotImplemented(f"No provider runs {listing(homeless)}.")
+        if not self.setting.allow_fallback and (
+            host := [each for each in tasks if self.setting.is_fallback(each.place)]
+        ):
+            raise errors.Fail(
+                "some nodes cannot run on the chosen provider, and session.disable_cpu_ep_fallback is set: "
+                + listing(host)
+            )
+
+    def _pattern(self, sizes: Sequence[Size]) -> Pattern:
+        # Equal labels stand for equal sizes, so those of two stages must not meet by accident.
+        return tuple(size if isinstance(size, int) else f"\0{id(self)} {size}" for size in sizes)
+
+    def _inherited(self, lowering: Lowering, names: Iterable[str], constants: dict[str, Value]) -> Knowledge:
+        """What this stage can tell another about some tensors."""
+        knowledge = Knowledge(constants=constants)
+        for name in names:
+            value = lowering.values.get(name)
+            if isinstance(value, Value):
+                knowledge.patterns[name] = self._pattern(value.shape)
+                if value.primitive == "sizes":
+                    knowledge.reads[name] = self._pattern(value.attributes["entries"])
+                continue
+            if name in self.knowledge.patterns:
+                knowledge.patterns[name] = self.knowledge.patterns[name]
+            if name in self.knowledge.reads:
+                knowledge.reads[name] = self.knowledge.reads[name]
+        return knowledge
+
+    def _successor(
+        self,
+        lowering: Lowering,
+        nodes: Sequence[Node],
+        present: Collection[str],
+        constants: dict[str, Value],
+        answers: Sequence[str],
+    ) -> "Stage":
+        key = (tuple(nodes), frozenset(present), frozenset((name, value.key) for name, value in constants.items()))
+        if (stage := self.goal.stages.get(key)) is None:
+            knowledge = self._inherited(lowering, present, constants)
+            knowledge.reads |= dict.fromkeys(answers)
+            stage = self.goal.stages[key] = Stage(self.setting, self.goal, nodes, knowledge, self.depth + 1)
+        return stage
+
+    def _steer(self, lowering: Lowering, task: Task) -> Steer:
+        node, setting = task.node, self.setting
+        constants = {name: value for name in node.captures if (value := self._constant(lowering, name)) is not None}
+        captures = [
+            name
+            for name in dict.fromkeys(node.captures)
+            if name in lowering.tensors or (name not in constants and name not in setting.weights.arrays)
+        ]
+        key = (node, *captures, *((name, value.key) for name, value in constants.items()))
+        if key not in setting.kernels:
+            outer = self._inherited(lowering, [*captures, *filter(None, node.inputs)], constants)
+
+            def make_body(graph: Subgraph, like: Mapping[str, str], on_host: Collection[str]) -> Stage:
+                patterns = {name: outer.patterns[source] for name, source in like.items() if source in outer.patterns}
+                reads = {name: pattern for name, pattern in outer.reads.items() if name in captures}
+                knowledge = replace(outer, patterns=outer.patterns | patterns, reads=reads)
+                return Stage.first(setting, Goal(graph.outputs, on_host, for_caller=False), graph.nodes, knowledge)
+
+            home = setting.placer.providers[setting.placer.home]
+            setting.kernels[key] = steering.create(node, make_body, home)
+        inputs = [*filter(None, node.inputs), *captures]
+        return Steer(inputs, node.outputs, node, captures, setting.kernels[key])
