@@ -47,3 +47,35 @@ class InvalidRequest(InvalidArgument, RuntimeError, ValueError):
 
 class OutOfMemory(EPFail, MemoryError):
     """The device, or the option gpu_mem_limit, has no room."""
+
+
+class ModelLoadCanceled(GpuepError):
+    """`SessionOptions.set_load_cancellation_flag` ended a load."""
+
+
+class NoModel(GpuepError):
+    """Never raised. Programs for ONNX Runtime import it."""
+
+
+class EngineError(GpuepError):
+    """Never raised. Programs for ONNX Runtime import it."""
+
+
+class RuntimeException(GpuepError):
+    """Never raised. Programs for ONNX Runtime import it."""
+
+
+class ModelLoaded(GpuepError):
+    """Never raised. Programs for ONNX Runtime import it."""
+
+
+class ModelRequiresCompilation(GpuepError):
+    """Never raised. Programs for ONNX Runtime import it."""
+
+
+class NotFound(GpuepError):
+    """Never raised. Programs for ONNX Runtime import it."""
+
+
+class DeviceReset(GpuepError):
+    """Never raised. Programs for ONNX Runtime import it."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import mmap
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from gpuep.plan.memory import ALIGNMENT
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_HUGE_PAGE = 2**21
 _NO_ROOM = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
@@ -140,7 +143,7 @@ class OpenCLDevice(Device):
         if size > self.largest_allocation:
             raise OutOfMemory(f"The OpenCL device allocates at most {self.largest_allocation:,} bytes, not {size:,}.")
         if pinned and self.unified:
-            host = cl.fsvm_empty(self.context, size, np.uint8, alignment=self.hardware.mem_base_addr_align // 8)
+            host = self._common_memory(size)
             buffer = cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
         elif pinned:
             buffer = cl.Buffer(self.context, flags | cl.mem_flags.ALLOC_HOST_PTR, size)
@@ -149,6 +152,15 @@ class OpenCLDevice(Device):
         else:
             buffer = cl.Buffer(self.context, flags, size)
         return Block(buffer.int_ptr, size, buffer, host)
+
+    def _common_memory(self, size: int) -> Array:
+        huge = size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+        alignment = self.hardware.mem_base_addr_align // 8
+        memory: Array = cl.fsvm_empty(self.context, size + _HUGE_PAGE * huge, np.uint8, alignment=alignment)
+        if huge:  # Small pages cost a matmul over large weights many misses in the TLB.
+            memory = memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        return memory
 
     @driver_call
     def view(self, block: Block, offset: int, size: int) -> Block:

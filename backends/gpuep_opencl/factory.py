@@ -43,7 +43,7 @@ class OpenCLFactory(EpFactory):
     survives_fork, device_name = False, "opencl"
 
     def __init__(self) -> None:
-        self.option_values = {"schedule": ("cpu", "gpu")}
+        self.option_values = {"schedule": ("cpu", "gpu"), "threads": None}
 
     def get_supported_devices(self, hardware: Machine) -> list[OrtEpDevice]:
         usable = [

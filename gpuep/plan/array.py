@@ -137,7 +137,7 @@ def as_bytes(array: Array) -> Array:
 
 
 @cache
-def _transfer_stream(device: Device) -> Stream:
+def transfer_stream(device: Device) -> Stream:
     return device.new_stream()
 
 
@@ -164,7 +164,7 @@ def copy(destination: Array | DeviceArray, source: Tensor, stream: Stream | None
         end.acquire(stream, write)
     if isinstance(source, DeviceArray) and not isinstance(destination, DeviceArray):
         source.check()
-    carrier = stream or _transfer_stream(device)
+    carrier = stream or transfer_stream(device)
     if destination.nbytes:
         _enqueue(carrier, destination, source)
     if isinstance(destination, DeviceArray):

@@ -140,6 +140,12 @@ class Frame:
 class Launcher(ABC):
     """One plan's launches on one stream. One thread uses it at a time. Inputs and sizes are already in the frame."""
 
+    works_in_place = False  # Whether it has `run_in_place`.
+
+    def run_in_place(self, frame: Frame, sizes: tuple[int, ...], arrays: Mapping[Buffer, Array]) -> None:
+        """Run the whole plan and wait, with these dense, aligned host arrays in place of the frame's blocks."""
+        raise NotImplementedError
+
     @abstractmethod
     def launch(self, frame: Frame, sizes: tuple[int, ...], index: int) -> str | None:
         """Enqueue one launch, the way that `launch_all` would do it. Returns the library's name if one took it."""

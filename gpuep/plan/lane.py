@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from weakref import WeakKeyDictionary
@@ -23,6 +24,8 @@ from gpuep.plan.trace import Probe
 Shapes = Sequence[tuple[int, ...]]
 # Up to this size a transfer costs what the call costs, so it goes through pinned memory and joins its neighbours.
 _SMALL_BYTES = 2**18
+# Below this size a copy costs less than telling the launcher of another address.
+_IN_PLACE_BYTES = 2**16
 # The host may be this many runs with unread statuses ahead of the device.
 _STATUS_SLOTS = 63
 
@@ -45,6 +48,7 @@ class _Seat:
     input_offsets: list[int]  # From the sizes.
     head: Block | None  # The sizes and the inputs, if one small upload can carry them.
     direct: bool  # The host can read and write every input and output where it lies.
+    in_place: Collection[Buffer]  # Inputs and outputs that a direct run need not copy.
     # For direct runs: the inputs and outputs as arrays, at the sizes of the last one.
     sizes: tuple[int, ...] | None = None
     inputs: list[Array] = field(default_factory=list)
@@ -114,14 +118,32 @@ class Lane:
             seat.sizes = sizes
         if sizes != self._sizes:
             _host(frame.sizes).view(INT64)[: len(sizes)] = self._sizes = sizes
-        for place, tensor in zip(seat.inputs, inputs, strict=True):
-            place[...] = tensor
-        seat.launcher.launch_all(frame, sizes)
-        self.stream.synchronize()
+        if seat.in_place:
+            outputs = self._run_in_place(plan, seat, inputs, sizes)
+        else:
+            for place, tensor in zip(seat.inputs, inputs, strict=True):
+                place[...] = tensor
+            seat.launcher.launch_all(frame, sizes)
+            self.stream.synchronize()
+            outputs = [place.copy() for place in seat.outputs]
         status = 0
         if plan.faults and (status := (word := _host(frame.status).view(INT32)).item(0)):
             word[0] = 0
-        return [place.copy() for place in seat.outputs], status
+        return outputs, status
+
+    def _run_in_place(self, plan: Plan, seat: _Seat, inputs: Sequence[Tensor], sizes: tuple[int, ...]) -> list[Tensor]:
+        """Large inputs are read where they are, and large outputs are written where they will stay."""
+        arrays: dict[Buffer, Array] = {}
+        for buffer, place, tensor in zip(plan.inputs, seat.inputs, inputs, strict=True):
+            assert isinstance(tensor, np.ndarray)
+            if buffer in seat.in_place and tensor.flags.c_contiguous and tensor.flags.aligned:
+                arrays[buffer] = tensor
+            else:
+                place[...] = tensor
+        places = list(zip(plan.outputs, seat.outputs, strict=True))
+        arrays |= {buffer: np.empty_like(place) for buffer, place in places if buffer in seat.in_place}
+        seat.launcher.run_in_place(seat.frame, sizes, arrays)
+        return [arrays[buffer] if buffer in seat.in_place else place.copy() for buffer, place in places]
 
     def _run_queued(
         self,
@@ -325,7 +347,7 @@ class Lane:
         blocks = dict(job.weights)
         for buffer, (offset, size) in layout.places.items():
             if scattered:
-                blocks[buffer] = self._pool.reserve(size)
+                blocks[buffer] = self._pool.reserve(size, pinned=self._unified)
             else:
                 if (offset, size) not in views:
                     views[offset, size] = device.view(arena, start + offset, size)
@@ -335,7 +357,9 @@ class Lane:
         head_bytes = aligned(sizes_bytes + max((offset + size for offset, size in places), default=0))
         head = None if scattered or head_bytes > _SMALL_BYTES else device.view(arena, ALIGNMENT, head_bytes)
         direct = self._unified and not scattered and all(buffer.weight is None for buffer in plan.outputs)
-        seats[layout] = _Seat(frame, launcher, [sizes_bytes + offset for offset, _ in places], head, direct)
+        roles = Counter((*plan.inputs, *plan.outputs) if direct and launcher.works_in_place else ())
+        in_place = {buffer for buffer in roles if roles[buffer] == 1 and layout.places[buffer][1] >= _IN_PLACE_BYTES}
+        seats[layout] = _Seat(frame, launcher, [sizes_bytes + offset for offset, _ in places], head, direct, in_place)
         return seats[layout]
 
     def _grow(self, size: int) -> Block:

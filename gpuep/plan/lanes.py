@@ -19,7 +19,7 @@ class Lanes:
 
     def __init__(self, pool: Pool, unified: bool, stream: Stream | None) -> None:
         """Given the caller's `stream`, all runs go there, one after another."""
-        self._pool, self._unified, self._stream = pool, unified, stream
+        self.pool, self._unified, self.stream = pool, unified, stream
         self._idle: list[Lane] = []
         self._idle_timed: list[Lane] = []
         self._turn = threading.Lock() if stream else None
@@ -44,8 +44,8 @@ class Lanes:
                 lane = idle.pop()
             except IndexError:
                 lane = self._new(timed=probe is not None)
-            if probe and self._stream:
-                self._stream.synchronize()  # The caller's stream may have no clock, so this run leaves it.
+            if probe and self.stream:
+                self.stream.synchronize()  # The caller's stream may have no clock, so this run leaves it.
             try:
                 result = lane.run(job, layout, inputs, sizes, shapes, destinations, defer_errors, probe)
             except OutOfMemory:
@@ -68,12 +68,12 @@ class Lanes:
                 self._turn.release()
 
     def _new(self, timed: bool) -> Lane:
-        if self._stream and not timed:
-            return Lane(self._pool, self._stream, self._unified, borrowed=True)
-        return Lane(self._pool, self._pool.device.new_stream(timed), self._unified)
+        if self.stream and not timed:
+            return Lane(self.pool, self.stream, self._unified, borrowed=True)
+        return Lane(self.pool, self.pool.device.new_stream(timed), self._unified)
 
     def trim(self) -> None:
         """Give the idle lanes' memory, and the pool's spare blocks, back to the driver."""
         self._idle.clear()
         self._idle_timed.clear()
-        self._pool.trim()
+        self.pool.trim()

@@ -29,7 +29,7 @@ def requested(provider: str, config: Mapping[str, str], explicit: Mapping[str, s
             raise InvalidArgument(f"{provider}'s option use_tf32 must be 0 or 1, not {flag!r}.")
         if flag is not None and "precision" not in layer and options.get("precision", "fp32") in _FLAGS.values():
             options["precision"] = _FLAGS[flag.lower()]
-    for key in _WHOLE_NUMBERS:
+    for key in (*_WHOLE_NUMBERS, "threads"):
         if key in options:
             if not options[key].isdecimal():
                 raise InvalidArgument(f"{provider}'s option {key} must be a whole number, not {options[key]!r}.")

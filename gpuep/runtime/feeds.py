@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuep.errors import InvalidArgument, MissingInput
+from gpuep.errors import InvalidArgument, InvalidRequest, MissingInput
+from gpuep.plan.array import DeviceArray
+from gpuep.plan.tensor import DeviceTensor, Tensor, to_host
+from gpuep.runtime.places import adopt
+from gpuep.runtime.values import OrtValue
 
 if TYPE_CHECKING:
     from gpuep.model.model import Model, Signature
 
 Feeds = dict[str, Any]
+_TENSORS = (np.ndarray, DeviceArray)
 
 
 class Gate:
@@ -22,7 +28,9 @@ class Gate:
 
     def __init__(self, model: Model) -> None:
         self._inputs = {signature.name: signature for signature in (*model.inputs, *model.overridable)}
-        self._required = {signature.name for signature in model.inputs if not signature.type.startswith("optional")}
+        self._required = {signature.name for signature in model.inputs if not _is_optional(signature)}
+        self._absent = dict.fromkeys(signature.name for signature in model.inputs if _is_optional(signature))
+        self.output_types = {signature.name: signature.type for signature in model.outputs}
         self._outputs = tuple(signature.name for signature in model.outputs)
         self._output_set = frozenset(self._outputs)
         self._passed: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
@@ -30,40 +38,71 @@ class Gate:
     def feeds(self, given: Mapping[str, Any]) -> Feeds:
         if type(given) is not dict and not isinstance(given, Mapping):
             raise TypeError(f"The feed must be a dict from input names to arrays, not {type(given).__name__}.")
-        feeds = dict(given)
+        feeds, passed = {**self._absent, **given}, self._passed
         for name, value in given.items():
-            if type(value) is not np.ndarray or self._passed.get(name) != (value.dtype, value.shape):
-                feeds[name] = self._admit(name, value)
-        if not self._required <= feeds.keys():
+            if type(value) is OrtValue:
+                value = feeds[name] = value.content()
+            if type(value) not in _TENSORS or passed.get(name) != (value.dtype, value.shape):
+                feeds[name] = value = _admit(self.input(name), value)
+                if type(value) in _TENSORS and not value.dtype.hasobject and self._inputs[name].dtype is not None:
+                    passed[name] = value.dtype, value.shape
+        if not feeds.keys() >= self._required:
             missing = [describe(self._inputs[name]) for name in self._inputs if name in self._required - feeds.keys()]
             raise MissingInput(f"The feed lacks the required input {', '.join(missing)}.")
         return feeds
 
-    def outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
-        if isinstance(names, str | Mapping):
-            raise TypeError("run takes a list of output names, or None for all, and then the feed.")
-        if not names:
-            return self._outputs
-        if not self._output_set.issuperset(names):
-            raise unknown_name("output", next(name for name in names if name not in self._output_set), self._outputs)
-        return tuple(names)
-
-    def _admit(self, name: str, value: Any) -> Any:
-        signature = self._inputs.get(name)
-        if signature is None:
+    def input(self, name: str) -> Signature:
+        if name not in self._inputs:
             raise unknown_name("input", name, self._inputs)
-        if signature.dtype is None:
-            return value
-        array = _as_array(signature, signature.dtype, value)
-        declared = signature.shape
-        if declared is not None:
-            if len(declared) != array.ndim:
-                raise _misfit(signature, array, f"rank {array.ndim} instead of {len(declared)}")
-            for axis, (wanted, size) in enumerate(zip(declared, array.shape, strict=True)):
-                if isinstance(wanted, int) and wanted != size:
-                    raise _misfit(signature, array, f"{size} instead of {wanted} on axis {axis}")
-        self._passed[name] = array.dtype, array.shape
-        return array
+        return self._inputs[name]
+
+    def outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
+        if names is None:
+            return self._outputs
+        if type(names) is not list and isinstance(names, str | Mapping):
+            raise TypeError("run takes a list of output names, or None for all, and then the feed.")
+        wanted = tuple(names)
+        if not self._output_set.issuperset(wanted):
+            raise unknown_name("output", next(name for name in wanted if name not in self._output_set), self._outputs)
+        return wanted or self._outputs
+
+
+def _is_optional(signature: Signature) -> bool:
+    return signature.type.startswith("optional")
+
+
+def _admit(signature: Signature, value: Any) -> Any:
+    """A sequence becomes a list, a map a dict, and an optional its content or None."""
+    if isinstance(value, OrtValue):
+        value = value.content()
+    element = signature.element
+    if element is None:
+        return _tensor(signature, value)
+    if _is_optional(signature):
+        return None if value is None else _admit(element, value)
+    if signature.key is None and isinstance(value, list | tuple):
+        # Models declare the shape of a sequence's elements loosely.
+        loose = replace(element, shape=None)
+        return [to_host(_admit(loose, each)) for each in value]
+    if signature.key is not None and isinstance(value, Mapping):
+        keys = _as_array(signature, signature.key, list(value)).tolist()
+        if element.dtype is None:
+            return {key: _admit(element, each) for key, each in zip(keys, value.values(), strict=True)}
+        return dict(zip(keys, _as_array(signature, element.dtype, list(value.values())), strict=True))
+    needed = "a list" if signature.key is None else "a dict"
+    raise InvalidArgument(f"Input {describe(signature)} needs {needed}, not this {type(value).__name__}.")
+
+
+def _tensor(signature: Signature, value: Any) -> Tensor:
+    tensor = _convert(signature, signature.dtype, value)
+    declared = signature.shape
+    if declared is not None:
+        if len(declared) != len(tensor.shape):
+            raise _misfit(signature, tensor, f"rank {len(tensor.shape)} instead of {len(declared)}")
+        for axis, (wanted, size) in enumerate(zip(declared, tensor.shape, strict=True)):
+            if isinstance(wanted, int) and wanted != size:
+                raise _misfit(signature, tensor, f"{size} instead of {wanted} on axis {axis}")
+    return tensor
 
 
 def describe(signature: Signature) -> str:
@@ -71,44 +110,55 @@ def describe(signature: Signature) -> str:
     return f"{signature.name!r} ({signature.type}{shape})"
 
 
-def unknown_name(role: str, name: object, known: Collection[str]) -> InvalidArgument:
+def unknown_name(role: str, name: object, known: Collection[str]) -> InvalidRequest:
     hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(str(name), known, n=1))
-    return InvalidArgument(f"The model has no {role} {name!r}.{hint} Its {role}s are {list(known)}.")
+    return InvalidRequest(f"The model has no {role} {name!r}.{hint} Its {role}s are {list(known)}.")
 
 
-def _misfit(signature: Signature, array: NDArray[Any], detail: str) -> InvalidArgument:
+def _misfit(signature: Signature, array: Tensor, detail: str) -> InvalidArgument:
     return InvalidArgument(f"Input {describe(signature)} was fed shape {list(array.shape)}: {detail}.")
 
 
-def _as_array(signature: Signature, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
+def _as_array(signature: Signature, dtype: np.dtype[Any], value: list[Any]) -> NDArray[Any]:
+    return to_host(_convert(signature, dtype, value))
+
+
+def _convert(signature: Signature, dtype: np.dtype[Any] | None, value: Any) -> Tensor:
+    tensor: Tensor | None
     try:
         if isinstance(value, np.ndarray | np.generic):
-            array = np.asarray(value)
-        elif isinstance(value, list | tuple | bool | int | float | str):
-            array = _from_python(value, dtype)
-        elif hasattr(value, "__dlpack__"):
-            on_host = value.__dlpack_device__()[0] == 1
-            array = np.from_dlpack(value) if on_host else np.from_dlpack(value, device="cpu")
-        elif hasattr(value, "__array__"):
-            array = np.asarray(value)
-        else:
-            raise TypeError("expected an array, a scalar or a nested list")
+            tensor = np.asarray(value)
+        elif isinstance(value, list | tuple | bool | int | float | str | bytes):
+            tensor = np.array(value) if dtype is None else _from_python(value, dtype)
+        elif (tensor := value if isinstance(value, DeviceTensor) else adopt(value)) is None:
+            if not hasattr(value, "__array__"):
+                raise TypeError("expected an array, a scalar or a nested list")
+            tensor = np.asarray(value)
+        if dtype is not None and dtype.hasobject and isinstance(tensor, np.ndarray) and tensor.dtype.kind in "OSUT":
+            return _text(tensor)
     except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
+        raise InvalidRequest(f"Input {describe(signature)} cannot take this {type(value).__name__}: {error}") from error
+    if isinstance(tensor, np.ndarray) and not tensor.dtype.isnative:
+        tensor = tensor.astype(tensor.dtype.newbyteorder())
+    if dtype is not None and tensor.dtype != dtype:
         raise InvalidArgument(
-            f"Input {describe(signature)} cannot take this {type(value).__name__}: {error}"
-        ) from error
-    is_text = dtype.kind == "O" and array.dtype.kind in "UT"
-    if is_text or (not array.dtype.isnative and array.dtype.newbyteorder() == dtype):
-        return array.astype(dtype)
-    if array.dtype != dtype:
-        raise InvalidArgument(
-            f"Input {describe(signature)} was fed {array.dtype}, but needs {dtype}. Convert it with .astype('{dtype}')."
+            f"Input {describe(signature)} was fed {tensor.dtype}, but needs {dtype}. "
+            f"Convert it with .astype('{dtype}')."
         )
-    return array
+    return tensor
+
+
+def _text(array: NDArray[Any]) -> NDArray[Any]:
+    """An object array of `str`. Bytes are UTF-8."""
+    items = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
+    for item in items:
+        if not isinstance(item, str):
+            raise TypeError(f"it holds {item!r}, which is no string")
+    return np.array(items, object).reshape(array.shape)
 
 
 def _from_python(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Python's numbers have no width, so they take the input's. A fraction never becomes an integer."""
-    natural = np.array(value)
-    allowed = {"b": "b", "i": "biu", "u": "biu", "O": "UO"}.get(dtype.kind, "biuf")
+    natural = np.array(value, object if dtype.hasobject else None)
+    allowed = {"b": "b", "i": "biu", "u": "biu", "O": "O"}.get(dtype.kind, "biuf")
     return np.array(value, dtype) if natural.dtype.kind in allowed or natural.size == 0 else natural

@@ -1,18 +1,27 @@
 """SessionOptions and RunOptions."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import Any
+from __future__ import annotations
 
-from gpuep.errors import InvalidArgument, InvalidRequest
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpuep.errors import Fail, InvalidArgument, InvalidRequest, ModelLoadCanceled
 from gpuep.providers import names
-from gpuep.providers.factory import OrtEpDevice
+from gpuep.providers.factory import OPENCL, OrtEpDevice
 from gpuep.providers.notice import warn
 from gpuep.providers.options import config_key
 from gpuep.providers.policy import Policy
 from gpuep.providers.registry import registry
 from gpuep.providers.selection import Delegate, Request
+from gpuep.runtime.places import checked_shape
+
+if TYPE_CHECKING:
+    from gpuep.model.model import Model, Signature
+    from gpuep.runtime.values import OrtValue
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 
@@ -38,7 +47,7 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True, eq=False)
 class SessionOptions:
-    """How to choose devices. The public attributes tune ONNX Runtime's executor, and have no effect here."""
+    """How to choose devices and load the model. The attributes that tune ONNX Runtime's executor have no effect."""
 
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -53,6 +62,12 @@ class SessionOptions:
     enable_mem_reuse: bool = True
     use_per_session_threads: bool = True
     use_deterministic_compute: bool = False
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""  # Gets the model as it is: gpuep optimises for a device, not in ONNX.
+    _dimensions: dict[str, int] = field(default_factory=dict, init=False)
+    _initializers: dict[str, Any] = field(default_factory=dict, init=False)
+    _cancelled: bool = field(default=False, init=False)
     _config: dict[str, str] = field(default_factory=dict, init=False)
     _requests: list[Request] = field(default_factory=list, init=False)
     _rule: Policy | Delegate | None = field(default=None, init=False)
@@ -62,6 +77,56 @@ class SessionOptions:
 
     def get_session_config_entry(self, key: str) -> str:
         return _get_entry(self._config, key)
+
+    def add_free_dimension_override_by_name(self, dim_name: str, dim_value: int) -> None:
+        """Fix the size of every axis with this name."""
+        (self._dimensions[dim_name],) = checked_shape([dim_value])
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, dim_value: int) -> None:
+        """No effect: the axis stays free, and takes that size like any other."""
+
+    def add_initializer(self, name: str, ortvalue: OrtValue) -> None:
+        """Use this value in place of the model's initializer, if it has one of that name."""
+        self._initializers[name] = np.array(ortvalue)
+
+    def add_external_initializers(self, names: Sequence[str], ortvalues: Sequence[OrtValue]) -> None:
+        if len(names) != len(ortvalues):
+            raise InvalidRequest(f"{len(names)} names need as many values, not {len(ortvalues)}.")
+        for name, value in zip(names, ortvalues, strict=True):
+            self.add_initializer(name, value)
+
+    def register_custom_ops_library(self, library_path: str) -> None:
+        raise Fail(
+            f"gpuep cannot load {library_path}, which is built for ONNX Runtime's C interface. Write the operator as a "
+            "kernel in Python, and add it with register_execution_provider_library."
+        )
+
+    def set_load_cancellation_flag(self, value: bool) -> None:
+        """While it is set, building an InferenceSession with these options ends with ModelLoadCanceled."""
+        self._cancelled = value
+
+    def check_cancellation(self) -> None:
+        if self._cancelled:
+            raise ModelLoadCanceled("Loading was cancelled by set_load_cancellation_flag.")
+
+    def adapt(self, model: Model) -> Model:
+        """The model with the sizes and initializers that these options override."""
+        if not (self._dimensions or self._initializers):
+            return model
+
+        def fixed(signature: Signature) -> Signature:
+            shape = signature.shape and tuple(self._dimensions.get(str(axis), axis) for axis in signature.shape)
+            return replace(signature, shape=shape)
+
+        given = {name: array for name, array in self._initializers.items() if name in model.initializers}
+        for name, array in given.items():
+            own = model.initializers[name]
+            if (own.shape, own.dtype) != (array.shape, array.dtype):
+                raise InvalidRequest(
+                    f"Initializer {name!r} is {own.dtype}{list(own.shape)}, not {array.dtype}{list(array.shape)}."
+                )
+        inputs, outputs = list(map(fixed, model.inputs)), list(map(fixed, model.outputs))
+        return replace(model, inputs=inputs, outputs=outputs, initializers=model.initializers | given)
 
     def set_provider_selection_policy(self, policy: Policy) -> None:
         if not isinstance(policy, Policy):
@@ -94,13 +159,16 @@ class SessionOptions:
 
     def snapshot(self) -> tuple[Sequence[Request] | Policy | Delegate | None, dict[str, str]]:
         """The choice of devices and the config entries, as they stand now."""
-        return tuple(self._requests) or self._rule, dict(self._config)
+        threads = (
+            {config_key(OPENCL, "threads"): str(self.intra_op_num_threads)} if self.intra_op_num_threads > 0 else {}
+        )
+        return tuple(self._requests) or self._rule, threads | self._config
 
 
 @dataclass(slots=True, eq=False)
 class RunOptions:
     seed: int | None = None  # Fixes the random operators for one run.
-    terminate: bool = False  # Refuses runs that have not started.
+    terminate: bool = False  # Ends runs before their next stage or turn of a loop.
     only_execute_path_to_fetches: bool = False
     logid: str = ""
     log_severity_level: int = -1
@@ -112,6 +180,12 @@ class RunOptions:
 
     def get_run_config_entry(self, key: str) -> str:
         return _get_entry(self._config, key)
+
+    def defers(self) -> bool:
+        return self._config.get("disable_synchronize_execution_providers") == "1"
+
+    def shrinks(self) -> bool:
+        return bool(self._config.get("memory.enable_memory_arena_shrinkage"))
 
 
 def parse_providers(providers: Providers | None, options: Sequence[Mapping[str, Any]] | None) -> list[Request]:

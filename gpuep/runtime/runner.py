@@ -15,6 +15,7 @@ from gpuep.runtime.feeds import Feeds
 
 if TYPE_CHECKING:
     from gpuep.model.model import Model
+    from gpuep.plan.run import Run
     from gpuep.runtime.program import Program
 
 
@@ -29,23 +30,27 @@ class Runner:
     def _build(self, started: Sequence[Started]) -> None:
         from gpuep.runtime.program import Program
 
-        # numpy takes every node, so nothing listed after it gets one.
+        # What is listed after numpy gets only custom operators, so it seldom touches its device.
         used = started[: [one.device.ep_name for one in started].index(CPU) + 1]
         self._process = None if all(one.device.factory.survives_fork for one in used) else os.getpid()
         self.started = started
-        self.program: Program = Program(self._model, [one.provider for one in used], self._allow_fallback)
+        self.program: Program = Program(self._model, [one.provider for one in started], self._allow_fallback)
 
-    def run(self, feeds: Feeds, outputs: tuple[str, ...], seed: int | None = None) -> list[Any]:
-        if self._process is not None and self._process != os.getpid():
+    def is_usable(self) -> bool:
+        """False in a forked child, if a driver is involved."""
+        return self._process is None or self._process == os.getpid()
+
+    def run(self, feeds: Feeds, outputs: tuple[str, ...], seed: int | None = None, run: Run | None = None) -> list[Any]:
+        if self._process is not None and not self.is_usable():
             raise EPFail(FORK_ADVICE)
         program = self.program
         try:
-            return program.run(feeds, outputs, seed)
+            return program.run(feeds, outputs, seed, run)
         except OutOfRange as error:
             with self._lock:
                 if self.program is program:  # Otherwise another thread has already widened it.
                     self._widen(error)
-        return self.program.run(feeds, outputs, seed)
+        return self.program.run(feeds, outputs, seed, run)
 
     def _widen(self, error: OutOfRange) -> None:
         narrow = [one for one in self.started if one.options["precision"] == "fp16"]

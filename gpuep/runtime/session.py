@@ -2,76 +2,45 @@
 
 from __future__ import annotations
 
-import operator
 import os
-import random
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
-from gpuep.errors import Fail, GpuepError
+from gpuep.errors import Fail, GpuepError, InvalidRequest
+from gpuep.plan.pool import MemoryReport
 from gpuep.providers.factory import OrtEpDevice
 from gpuep.providers.memory import OrtDeviceMemoryType, OrtMemoryInfo
 from gpuep.providers.notice import warn
-from gpuep.providers.selection import NO_FALLBACK, Selection
-from gpuep.runtime import examples
-from gpuep.runtime.contest import Contest
+from gpuep.providers.selection import Selection
+from gpuep.runtime import background, examples
+from gpuep.runtime.binding import IOBinding, keep_apart
 from gpuep.runtime.explanation import Explanation, OrtEpAssignedNode, OrtEpAssignedSubgraph
-from gpuep.runtime.feeds import Feeds, Gate
 from gpuep.runtime.metadata import ModelMetadata, NodeArg
+from gpuep.runtime.opened import Opened, next_seed
+from gpuep.runtime.opened import set_seed as set_seed
 from gpuep.runtime.options import Providers, RunOptions, SessionOptions, parse_providers
-from gpuep.runtime.runner import Runner
+from gpuep.runtime.values import OrtValue, duplicate
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from onnx import ModelProto
 
     from gpuep.model.model import Model
-
-_seeds: random.Random | None = None
-
-
-def set_seed(seed: int) -> None:
-    """Make the random operators of all later runs in this process repeatable."""
-    global _seeds
-    _seeds = random.Random(operator.index(seed))
+    from gpuep.runtime.profiling import Profiler
 
 
-class _Open:
-    """All that an InferenceSession lets go of when it is closed."""
+@dataclass(frozen=True)
+class _Recipe:
+    """All that it takes to build the InferenceSession again, in any process."""
 
-    def __init__(self, model: Model, selection: Selection) -> None:
-        self.model, self.selection, self.gate = model, selection, Gate(model)
-        self.runner = Runner(model, selection.started, selection.allow_fallback)
-        self.first_shapes: dict[str, tuple[int, ...]] | None = None
-        self.first_small_feeds: Feeds = {}
-        self._lock = threading.Lock()
-        if not selection.allow_fallback:
-            self._refuse_host_nodes()
-
-    def _refuse_host_nodes(self) -> None:
-        """Fail while the InferenceSession is being built, as ONNX Runtime does, if made-up inputs can show it."""
-        try:
-            self.runner.program.explain(examples.generate(self.model.inputs, {}, {}))
-        except GpuepError as error:
-            if NO_FALLBACK in str(error):  # Any other error may be the made-up inputs' fault.
-                raise
-
-    def settle(self, feeds: Feeds, outputs: tuple[str, ...]) -> None:
-        """Let a policy that measures decide, once."""
-        with self._lock:
-            if self.selection.contenders:
-                self.runner = Contest(self.model, self.selection, feeds, outputs).decide()
-                self.selection.started, self.selection.contenders = list(self.runner.started), []
-
-    def remember(self, feeds: Feeds) -> None:
-        """Keep enough of a good feed for `explain`: shapes, and values small enough to be shapes themselves."""
-        arrays = {name: value for name, value in feeds.items() if isinstance(value, np.ndarray)}
-        self.first_small_feeds = {name: value.copy() for name, value in arrays.items() if value.size <= 64}
-        self.first_shapes = {
-            signature.name: arrays[signature.name].shape for signature in self.model.inputs if signature.name in arrays
-        }
+    source: str | bytes | ModelProto
+    options: SessionOptions
+    wish: Any
+    config: dict[str, str]
 
 
 class InferenceSession:
@@ -90,51 +59,112 @@ class InferenceSession:
                 f"The second argument must be a gpuep.SessionOptions, not {type(sess_options).__name__}. "
                 "Pass providers by keyword."
             )
-        self._options = sess_options or SessionOptions()
-        self._wish, self._config = self._options.snapshot()
+        options = sess_options or SessionOptions()
+        wish, config = options.snapshot()
         if requests := parse_providers(providers, provider_options):
-            if self._wish is not None:
+            if wish is not None:
                 warn("The argument `providers` overrides the providers or policy in the SessionOptions.")
-            self._wish = requests
-        self._load(path_or_bytes)
+            wish = requests
+        source = os.path.abspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else path_or_bytes
+        # Libraries read ONNX Runtime's private attributes. gpuep's own are mangled, so that no subclass meets them.
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
+        self._sess_options = options
+        self.__load(_Recipe(source, options, wish, config))
+        if options.optimized_model_filepath:
+            _save(source, options.optimized_model_filepath)
 
-    def _load(self, source: str | os.PathLike[str] | bytes | ModelProto) -> None:
+    def __load(self, recipe: _Recipe) -> None:
         from gpuep.model.load import load_model  # Importing onnx takes most of a second.
 
-        model = load_model(source)
-        self._source = os.path.abspath(source) if isinstance(source, str | os.PathLike) else source
-        self._open: _Open | None = self._select(model, self._wish)
+        options, profiler = recipe.options, None
+        if options.enable_profiling:
+            from gpuep.runtime.profiling import Profiler
 
-    def _select(self, model: Model, wish: Any) -> _Open:
+            profiler = Profiler(options.profile_file_prefix)
+        options.check_cancellation()
+        loading = "model_loading_uri" if isinstance(recipe.source, str) else "model_loading_array"
+        with profiler.event(loading) if profiler else nullcontext():
+            model = options.adapt(load_model(recipe.source))
+        options.check_cancellation()
+        with profiler.event("session_initialization") if profiler else nullcontext():
+            self.__select(model, recipe, profiler)
+
+    def __select(self, model: Model, recipe: _Recipe, profiler: Profiler | None) -> None:
         metadata = {key: str(value) for key, value in {**model.custom_metadata, **model.metadata}.items()}
-        return _Open(model, Selection(wish, self._config, model.weight_bytes, metadata))
+        opened = Opened(model, Selection(recipe.wish, recipe.config, model.weight_bytes, metadata), profiler)
+        self.__opened: Opened | None = opened
+        self.__recipe = recipe
+        self._providers = InferenceSession.get_providers(self)
+        self._provider_options = InferenceSession.get_provider_options(self)
 
-    @property
-    def _state(self) -> _Open:
-        state = self._open
-        if state is None:
+    def _opened(self) -> Opened:
+        opened = self.__opened
+        if opened is None:
             raise Fail("This InferenceSession is closed. Create a new one.")
-        return state
+        return opened
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """Compute the named outputs, or all of them for None."""
-        state = self._state
-        outputs, feeds = state.gate.outputs(output_names), state.gate.feeds(input_feed)
-        seed = None
-        if run_options is not None:
-            if run_options.terminate:
-                raise Fail("The run was refused, because RunOptions.terminate is set.")
-            seed = None if run_options.seed is None else operator.index(run_options.seed)
-        if seed is None and _seeds is not None:
-            seed = _seeds.getrandbits(31)
-        if state.first_shapes is not None:
-            return state.runner.run(feeds, outputs, seed)
-        state.settle(feeds, outputs)
-        results = state.runner.run(feeds, outputs, seed)
-        state.remember(feeds)
-        return results
+        opened = self.__opened or self._opened()
+        outputs = opened.gate.outputs(output_names)
+        return opened.run(opened.gate.feeds(input_feed), outputs, run_options)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """Like `run`, but the outputs stay on the device, and the host need not wait for them."""
+        opened = self._opened()
+        outputs, feeds = opened.gate.outputs(output_names), opened.gate.feeds(input_dict_ort_values)
+        results = keep_apart(opened.run(feeds, outputs, run_options, dict.fromkeys(outputs, True)), feeds.values())
+        return [OrtValue(one, opened.gate.output_types[name]) for name, one in zip(outputs, results, strict=True)]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if iobinding.session is not self:
+            raise InvalidRequest("This IOBinding belongs to another InferenceSession.")
+        iobinding.run(self._opened(), run_options)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: background.Callback | None = None,
+        user_data: Any = None,
+        run_options: RunOptions | None = None,
+    ) -> Future[list[Any]]:
+        """Run on another thread, which calls `callback(results, user_data, error)`. `error` is "" on success."""
+        return background.submit(self.__task(output_names, input_feed, run_options), callback, user_data)
+
+    def run_stream(
+        self,
+        output_names: Sequence[str] | None,
+        input_feeds: Iterable[Mapping[str, Any]],
+        run_options: RunOptions | None = None,
+        *,
+        depth: int = background.DEPTH,
+    ) -> Iterator[list[Any]]:
+        """The results for each feed, in order. Up to `depth` runs overlap, and no more feeds than that are held."""
+        if depth < 1:
+            raise InvalidRequest(f"depth must be at least 1, not {depth}.")
+        outputs = self._opened().gate.outputs(output_names)
+        return background.in_order((self.__task(outputs, feed, run_options) for feed in input_feeds), depth)
+
+    def __task(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], options: RunOptions | None
+    ) -> background.Task:
+        """It has a copy of the feed, so the caller may fill its buffers again at once."""
+        opened = self._opened()
+        outputs = opened.gate.outputs(output_names)
+        feeds = {name: duplicate(value) for name, value in opened.gate.feeds(input_feed).items()}
+        return partial(opened.run, feeds, outputs, options, None, next_seed(options))
 
     def explain(
         self, input_feed: Mapping[str, Any] | None = None, *, shapes: Mapping[str, Sequence[int]] | None = None
@@ -144,24 +174,24 @@ class InferenceSession:
         The plan is that for `input_feed`; else for `shapes`; else for the first run's shapes; else for size 1 on each
         dynamic axis. A policy that measures takes `input_feed` as its first real feed.
         """
-        state = self._state
+        opened = self._opened()
         if input_feed is not None:
-            feeds = state.gate.feeds(input_feed)
-            state.settle(feeds, state.gate.outputs(None))
+            feeds = opened.gate.feeds(input_feed)
+            opened.settle(feeds, opened.gate.outputs(None))
         elif shapes is not None:
-            feeds = state.gate.feeds(self.example_feed(shapes))
+            feeds = opened.gate.feeds(self.example_feed(shapes))
         else:
-            feeds = self.example_feed(state.first_shapes, state.first_small_feeds)
+            feeds = self.example_feed(opened.first_shapes, opened.first_small_feeds)
         try:
-            report = state.runner.program.explain(feeds)
+            report = opened.runner.program.explain(feeds)
         except GpuepError as error:
             if input_feed is None:
                 error.add_note("The inputs were made up. If they do not suit the model, pass explain a feed or shapes.")
             raise
         return Explanation(
-            state.selection.request,
-            state.selection.weighed,
-            {name: value.shape for name, value in feeds.items() if isinstance(value, np.ndarray)},
+            opened.selection.request,
+            opened.selection.weighed,
+            {name: value.shape for name, value in feeds.items() if hasattr(value, "shape")},
             tuple(report.placements),
             tuple(report.host_nodes),
             tuple(report.plans),
@@ -171,7 +201,7 @@ class InferenceSession:
         self, shapes: Mapping[str, Sequence[int]] | None = None, given: Mapping[str, Any] | None = None, seed: int = 0
     ) -> dict[str, Any]:
         """`given`, completed with made-up inputs: floats in [0, 1), and integers that are all 1."""
-        return examples.generate(self._state.model.inputs, shapes or {}, given or {}, seed)
+        return examples.generate(self._opened().model.inputs, shapes or {}, given or {}, seed)
 
     def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
         nodes: dict[str, list[OrtEpAssignedNode]] = {}
@@ -180,46 +210,50 @@ class InferenceSession:
         return [OrtEpAssignedSubgraph(provider, tuple(assigned)) for provider, assigned in nodes.items()]
 
     def get_inputs(self) -> list[NodeArg]:
-        return [NodeArg.of(signature) for signature in self._state.model.inputs]
+        return [NodeArg.of(signature) for signature in self._opened().model.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [NodeArg.of(signature) for signature in self._state.model.outputs]
+        return [NodeArg.of(signature) for signature in self._opened().model.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [NodeArg.of(signature) for signature in self._state.model.overridable]
+        return [NodeArg.of(signature) for signature in self._opened().model.overridable]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata.of(self._state.model)
+        return ModelMetadata.of(self._opened().model)
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self.__recipe.options
 
     def get_providers(self) -> list[str]:
         """By priority. Under a policy that measures, the first run may change them."""
-        return [started.device.ep_name for started in self._state.runner.started]
+        return [started.device.ep_name for started in self._opened().runner.started]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {started.device.ep_name: dict(started.options) for started in self._state.runner.started}
+        return {started.device.ep_name: dict(started.options) for started in self._opened().runner.started}
 
     def get_input_epdevices(self) -> list[OrtEpDevice]:
-        state = self._state
-        return [state.runner.started[0].device] * len(state.model.inputs)
+        opened = self._opened()
+        return [opened.runner.started[0].device] * len(opened.model.inputs)
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo | None]:
-        return [self._memory_info()] * len(self._state.model.inputs)
+        return [self._memory_info()] * len(self._opened().model.inputs)
 
     def get_output_memory_infos(self) -> list[OrtMemoryInfo | None]:
-        return [self._memory_info()] * len(self._state.model.outputs)
+        return [self._memory_info()] * len(self._opened().model.outputs)
 
     def _memory_info(self) -> OrtMemoryInfo | None:
-        return self._state.runner.started[0].device.memory_info(OrtDeviceMemoryType.DEFAULT)
+        return self._opened().runner.started[0].device.memory_info(OrtDeviceMemoryType.DEFAULT)
 
     def set_providers(
         self, providers: Providers | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
         """Choose again. If that fails, the InferenceSession stays as it was."""
-        wish = parse_providers(providers, provider_options) or self._options.snapshot()[0]
-        self._open, self._wish = self._select(self._state.model, wish), wish
+        opened, recipe = self._opened(), self.__recipe
+        wish = parse_providers(providers, provider_options) or recipe.options.snapshot()[0]
+        self.__select(opened.model, replace(recipe, wish=wish), opened.profiler)
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """No effect: no provider has such options."""
 
     def disable_fallback(self) -> None:
         """No effect: a failed run is never retried elsewhere."""
@@ -227,9 +261,30 @@ class InferenceSession:
     def enable_fallback(self) -> None:
         """No effect: a failed run is never retried elsewhere."""
 
+    def end_profiling(self) -> str:
+        """Write the profile and return its file's name, or "" if none is being taken."""
+        opened = self._opened()
+        profiler, opened.profiler = opened.profiler, None
+        return profiler.end(opened.model.nodes) if profiler else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        profiler = self._opened().profiler
+        return profiler.start_time_ns if profiler else 0
+
+    def memory_report(self) -> dict[str, MemoryReport]:
+        """What each provider with memory of its own holds."""
+        return {name: lanes.pool.report() for name, lanes in self._opened().lanes.items()}
+
+    def release_memory(self) -> None:
+        """Give back all device memory but the weights, the outputs in use and the arenas of runs in progress."""
+        self._opened().release_memory()
+
     def close(self) -> None:
         """Let go of the model and its device memory. Runs in progress finish first."""
-        self._open, self._source = None, b""
+        opened, self.__opened = self.__opened, None
+        self.__recipe, self._model_bytes = replace(self.__recipe, source=b""), None
+        if opened is not None:
+            opened.release_memory()
 
     def __enter__(self) -> Self:
         return self
@@ -239,10 +294,20 @@ class InferenceSession:
 
     def __getstate__(self) -> dict[str, Any]:
         """The model's path or bytes and the request. The receiving process chooses and compiles for itself."""
-        if self._open is None:
+        if self.__opened is None:
             raise Fail("A closed InferenceSession cannot be pickled.")
-        return {key: value for key, value in self.__dict__.items() if key != "_open"}
+        if any("user_compute_stream" in one.options for one in self.__opened.runner.started):
+            raise Fail("An InferenceSession on a user_compute_stream cannot be pickled: the stream stays behind.")
+        return {key: value for key, value in self.__dict__.items() if value is not self.__opened}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._load(self._source)
+        self.__load(self.__recipe)
+
+
+def _save(source: str | bytes | ModelProto, path: str) -> None:
+    import onnx
+
+    if isinstance(source, str | bytes):
+        source = onnx.load(source) if isinstance(source, str) else onnx.load_from_string(source)
+    onnx.save(source, path)

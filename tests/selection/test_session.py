@@ -121,7 +121,7 @@ def test_pickling(tmp_path, monkeypatch, form):
 def test_closing_lets_go_of_the_provider():
     with on_cpu(layer()) as session:
         session.run(None, FEED)
-        provider = weakref.ref(session._state.runner.started[0].provider)
+        provider = weakref.ref(session._opened().runner.started[0].provider)
     gc.collect()
     assert provider() is None
     session.close()
