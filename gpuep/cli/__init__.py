@@ -6,12 +6,21 @@ from typing import Annotated
 
 import typer
 
-from gpuep.cli import devices, doctor, explain, run
+from gpuep.cli import bench, compare, devices, doctor, explain, profile, run
 from gpuep.errors import GpuepError
 from gpuep.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in devices.devices, doctor.doctor, run.run, explain.explain:
+for command in (
+    devices.devices,
+    doctor.doctor,
+    run.run,
+    explain.explain,
+    bench.bench,
+    bench.report,
+    profile.profile,
+    compare.compare,
+):
     app.command()(command)
 
 

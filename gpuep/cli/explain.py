@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
+from gpuep.bench.tables import abridged
 from gpuep.cli import model as shared
 from gpuep.cli.output import AsJson, print_json, print_table, progress, say, size
-
-_MOST_NODES = 3
 
 
 def explain(
@@ -31,7 +30,7 @@ def explain(
         print_json(report.to_dict())
         return
     kernels = [
-        (number, one.name, one.library or size(one.binary_bytes), _abridged(one.nodes), one.note)
+        (number, one.name, one.library or size(one.binary_bytes), abridged(one.nodes), one.note)
         for number, one in enumerate(report.kernels, 1)
     ]
     print_table("Kernels", ("#", "Kernel", "Library or size", "Nodes", "Note"), kernels)
@@ -43,8 +42,3 @@ def explain(
     host = [(one.node, one.op_type, one.reason) for one in report.placements if one.node in on_host]
     print_table("Nodes on the host", ("Node", "Operator", "Why"), host)
     say(report.summary())
-
-
-def _abridged(nodes: tuple[str, ...]) -> str:
-    more = len(nodes) - _MOST_NODES
-    return ", ".join(nodes[:_MOST_NODES]) + (f" and {more} more" if more > 0 else "")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from gpuep import cache
 from gpuep.errors import Fail, InvalidArgument, NoSuchFile
 
 PREFIX = "hf://"
@@ -19,20 +18,16 @@ def download(address: str) -> Path:
         raise Fail(f"{PREFIX} paths need huggingface_hub. Run: pip install 'gpuep[hub]'") from None
     repository, file = "/".join(parts[:2]), PurePosixPath(*parts[2:])
 
-    def fetch(name: PurePosixPath, folder: Path | None = None) -> Path:
+    def fetch(name: PurePosixPath) -> Path:
         try:
-            return Path(hf_hub_download(repository, str(name), local_dir=folder))
+            return Path(hf_hub_download(repository, str(name)))
         except Exception as error:
             cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
             raise NoSuchFile(f"Cannot download {name} from {repository}: {cause}") from error
 
     path = fetch(file)
-    if side_files := set(_external_data(path)):
-        # The hub's own cache is made of symbolic links, which onnx refuses to follow to external data.
-        folder = cache.directory() / "hub" / repository
-        for name in sorted(side_files):
-            fetch(file.parent / name, folder)
-        return fetch(file, folder)
+    for name in sorted(set(_external_data(path))):
+        fetch(file.parent / name)
     return path
 
 

@@ -28,17 +28,27 @@ Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="NAME=1x3x224x224", help="A generated input's shape. Repeatable.")
 ]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of generated inputs.")]
+Tolerance = Annotated[float | None, typer.Option(min=0, help="The relative error allowed; by default, by precision.")]
+
+
+def locate(model: str) -> Path:
+    return hub.download(model) if model.startswith(hub.PREFIX) else Path(model)
 
 
 def open_session(
-    model: str, provider: str | None, policy: str | None, precision: str | None, target: str | None = None
+    model: str,
+    provider: str | None,
+    policy: str | None,
+    precision: str | None,
+    target: str | None = None,
+    options: SessionOptions | None = None,
 ) -> InferenceSession:
     flags = [flag for flag, value in {"--provider": provider, "--policy": policy, "--target": target}.items() if value]
     if len(flags) > 1:
         raise InvalidArgument(f"{' and '.join(flags)} each choose the device. Give only one.")
     if flags:
         ignore_provider_override()
-    options = SessionOptions()
+    options = options or SessionOptions()
     if provider:
         options.add_provider(names.expand(provider), {})
     if policy:
@@ -53,7 +63,7 @@ def open_session(
             raise InvalidArgument(f"Unknown precision {precision!r}. The precisions are {', '.join(PRECISIONS)}.")
         for name in registry().names():
             options.add_session_config_entry(config_key(name, "precision"), precision)
-    path = hub.download(model) if model.startswith(hub.PREFIX) else Path(model)
+    path = locate(model)
     with progress("Loading the model"):
         return InferenceSession(path, options)
 

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +13,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from gpuep.errors import InvalidArgument
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 _QUIET_SECONDS = 1.0
@@ -21,25 +24,33 @@ def print_json(report: object) -> None:
     print(json.dumps(report, indent=2))
 
 
+def check_writable(*paths: Path | None) -> None:
+    """Fail before long work, and not after it."""
+    for path in filter(None, paths):
+        if path.is_dir() or not path.parent.is_dir():
+            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+            raise InvalidArgument(f"Cannot write {path}: {cause}.")
+
+
 def say(text: str) -> None:
-    print(_plain(text))
+    print(plain(text))
 
 
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print nothing if there are no rows."""
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
-        table.add_row(*(Text("" if cell is None else _plain(str(cell))) for cell in row))
+        table.add_row(*(Text("" if cell is None else plain(str(cell))) for cell in row))
     if table.row_count:
         # A pipe gets whole lines, which are easier to search.
         console = Console(width=None if sys.stdout.isatty() else 500)
-        console.print(title, style="bold")
+        console.print(Text(plain(title), style="bold"))
         with console.capture() as captured:
             console.print(table)
         print("\n".join(line.rstrip() for line in captured.get().splitlines()), end="\n\n")
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Names come from models and drivers, and must not steer the terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
@@ -57,10 +68,10 @@ def size(count: int | str | None) -> str:
 def progress(work: str) -> Iterator[None]:
     """A spinner on a terminal; elsewhere one line, if the work takes long."""
     if sys.stderr.isatty():
-        with Console(stderr=True).status(Text(work)):
+        with Console(stderr=True).status(Text(plain(work))):
             yield
         return
-    timer = threading.Timer(_QUIET_SECONDS, print, [f"{work}..."], {"file": sys.stderr, "flush": True})
+    timer = threading.Timer(_QUIET_SECONDS, print, [f"{plain(work)}..."], {"file": sys.stderr, "flush": True})
     timer.start()
     try:
         yield

@@ -11,8 +11,7 @@ import typer
 from numpy.typing import NDArray
 
 from gpuep.cli import model as shared
-from gpuep.cli.output import AsJson, print_json, print_table, progress, say
-from gpuep.errors import InvalidArgument
+from gpuep.cli.output import AsJson, check_writable, print_json, print_table, progress, say
 from gpuep.runtime.options import RunOptions
 
 
@@ -28,8 +27,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run a model once."""
-    if output and not output.parent.is_dir():
-        raise InvalidArgument(f"Cannot write {output}: there is no folder {output.parent}.")
+    check_writable(output)
     session = shared.open_session(model, provider, policy, precision)
     feed = shared.read_feed(session, input_file, shapes, seed)
     with progress("Compiling and running"):

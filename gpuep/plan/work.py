@@ -57,7 +57,7 @@ def operands_of(values: Sequence[Value]) -> list[Value]:
     return list(dict.fromkeys(operand for value in values for operand in value.inputs if operand not in inside))
 
 
-def main_node(values: Sequence[Value], nodes: Sequence[str], sizes: Mapping[str, int]) -> str | None:
-    """The ONNX node with most of a fused kernel's arithmetic."""
-    named = [value for value in values if value.origins]
-    return max(named, key=lambda value: operations([value], sizes)).origins[0] if named else next(iter(nodes), None)
+def ranked_nodes(values: Sequence[Value], nodes: Sequence[str], sizes: Mapping[str, int]) -> list[str]:
+    """A fused kernel's ONNX nodes, those with most of its arithmetic first."""
+    ranked = sorted(values, key=lambda value: -operations([value], sizes))
+    return list(dict.fromkeys([*(node for value in ranked for node in value.origins), *nodes]))

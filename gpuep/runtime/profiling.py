@@ -74,7 +74,8 @@ class Profiler:
         event = {"cat": "Session", "name": span.name, "ph": "X", "pid": os.getpid(), "tid": thread, **times, "args": {}}
         if not span.provider:
             return event
-        name = work.main_node(span.values, span.nodes, span.sizes) or span.name
+        fused = work.ranked_nodes(span.values, span.nodes, span.sizes)
+        name = fused[0] if fused else span.name
         copies = {"upload": "MemcpyFromHost", "download": "MemcpyToHost"}
         index, op_type = nodes.get(name, (-1, copies.get(span.phase, span.name)))
         operands = work.operands_of(span.values)
@@ -88,7 +89,7 @@ class Profiler:
             "input_type_shape": _types(operands, span),
             "output_type_shape": _types(span.values[:1], span),
             "kernel": span.name,
-            "nodes": span.nodes,
+            "nodes": fused,
         }
         return event | {"cat": "Node", "name": f"{name}_kernel_time", "args": arguments}
 
