@@ -7,6 +7,7 @@ from gpuep.ir import primitives as p
 from gpuep.ir.composites import mean, widen
 from gpuep.ir.dtypes import FLOAT32
 from gpuep.ir.graph import Value
+from gpuep.ir.passes.log_softmax import log_probabilities
 from gpuep.ir.sizes import product
 from gpuep.ops.activations import rounded_once
 from gpuep.ops.registry import Context, operator
@@ -167,11 +168,3 @@ def softmax(context: Context, x: Value, *, axis: int | None = None) -> Value:
 @rounded_once
 def log_softmax(context: Context, x: Value, *, axis: int | None = None) -> Value:
     return log_probabilities(x, _softmax_axes(context, x, axis))
-
-
-def log_probabilities(x: Value, axes: Sequence[int]) -> Value:
-    shifted = x - p.reduce("maximum", x, axes)
-    # The peak's own 1 stays out of the sum, where it would swallow a small remainder.
-    is_peak = p.apply("equal", shifted, 0)
-    rest = p.reduce("add", p.apply("where", is_peak, 0, p.apply("exp", shifted)), axes)
-    return shifted - p.apply("log1p", rest + (p.reduce("add", p.cast(is_peak, x.dtype), axes) - 1))
