@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyopencl as cl
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from gpuep import cache as disk
 from gpuep.codegen.target import Target
@@ -31,7 +32,7 @@ class OpenCLProvider(CompilingProvider):
         target = Target(
             dialect="opencl",
             schedule="cpu" if is_cpu else "gpu",
-            compute_units=device.max_compute_units,
+            compute_units=(is_cpu and int(options.get("threads", 0))) or device.max_compute_units,
             precision=options["precision"],
             vector_width=max(4, device.native_vector_width_float) if is_cpu else 1,
             float64="cl_khr_fp64" in device.extensions,
@@ -44,6 +45,9 @@ class OpenCLProvider(CompilingProvider):
         self._build_options = ["-w", "-cl-denorms-are-zero"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._build_options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        # A driver that is older than the processor does not use its dot product of bytes unasked.
+        if self._shares_memory and target.vector_width == 16 and __cpu_features__.get("AVX512VNNI"):
+            self._build_options.append("-DHAS_VNNI")
 
     def upload_weight(self, array: Array) -> Block:
         if not self._shares_memory:

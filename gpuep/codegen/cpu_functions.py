@@ -29,6 +29,14 @@ def cpu_functions(width: int) -> str:
         hints += " vectorize_predicate(enable)"
     return f"""\
 #define VECTORIZE _Pragma("clang loop {hints}")
+#define VECTORIZE_WHOLE _Pragma("clang loop vectorize(assume_safety) vectorize_width({width}) interleave_count(4)")
+#if defined(HAS_VNNI) && defined(__x86_64__)
+#define ADD_BYTE_PRODUCTS(sum, left, right) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"((int16)(left)), "v"(right))
+#else
+#define ADD_BYTE_PRODUCTS(sum, left, right) sum += ((left) & 255) * (right << 24 >> 24) \\
+  + ((left) >> 8 & 255) * (right << 16 >> 24) + ((left) >> 16 & 255) * (right << 8 >> 24) \\
+  + ((left) >> 24 & 255) * (right >> 24)
+#endif
 #if defined(__clang__) && !defined(__SPIR__)
 #define PREFETCH(address) __builtin_prefetch((const void*)(size_t)(address), 0, 2)
 #else

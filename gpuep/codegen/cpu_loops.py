@@ -97,15 +97,18 @@ def _along_rows(writer: Writer, rows: Rows, groups: int) -> None:
     axis = _first_linear_axis(writer, rows.reduced, read_first)
     inner_length = product(rows.reduced[axis:])
 
-    @contextmanager
+    # A few runs are added up side by side, since a sum across the lanes ends each vectorised loop.
+    split = 0 if _at_most(product(rows.reduced[:axis]), _MOST_UNROLLED) else axis
+
     def sweep(kept: Index) -> Iterator[tuple[Index, Size]]:
         with (
-            writer.loops("outer", rows.reduced[:axis]) as outer,
+            writer.loops("outer", rows.reduced[:split]) as outer,
             writer.loop("inner", inner_length, pragma="VECTORIZE") as inner,
         ):
             for value, array in kept_rows.items():
                 writer.bind(value, f"{array}[{inner}]")
-            yield rows.index(kept, (*outer, *unflatten(inner, rows.reduced[axis:]))), inner
+            for run in np.ndindex(*hints(rows.reduced[split:axis])):
+                yield rows.index(kept, (*outer, *run, *unflatten(inner, rows.reduced[axis:]))), inner
 
     with share(writer, product(rows.kept), groups) as task:
         kept = unflatten(task, rows.kept)
@@ -116,7 +119,7 @@ def _along_rows(writer: Writer, rows: Rows, groups: int) -> None:
             if keeps := keeps and rows.is_read_again(value):
                 writer.line(f"{kind} {total}_row[{length}];")
             writer.line(f"{kind} {total} = {identity(value)};" if sign is None else f"int {total} = INT_MIN;")
-            with sweep(kept) as (index, inner):
+            for index, inner in sweep(kept):
                 element = writer.read(source, index)
                 if keeps:
                     writer.line(f"{total}_row[{inner}] = {element};")
@@ -131,7 +134,7 @@ def _along_rows(writer: Writer, rows: Rows, groups: int) -> None:
                 value, total if sign is None else writer.assign(f"{sign}as_float(ordered({total}))", value.dtype)
             )
         if rows.spreads:
-            with sweep(kept) as (index, _):
+            for index, _ in sweep(kept):
                 writer.store_root(index)
         else:
             writer.store_root(rows.index(kept))

@@ -28,6 +28,7 @@ class Tile:
     vectors: int
     width: int
     dtype: DType
+    is_bytewise: bool = False  # Each word holds four bytes along the depth: unsigned on the left, signed on the right.
 
     @staticmethod
     def fit(target: Target, dtype: DType, columns: Size) -> "Tile":
@@ -80,6 +81,7 @@ class Tile:
             for offset in range(0, self.columns // 2 * prefetch, _CACHE_LINE // dtype.itemsize):
                 writer.line(f"PREFETCH(ahead + k * {self.columns // 2} + {offset});")
             for row, vector in cells:
-                writer.line(f"sum{row}_{vector} += {lefts[row]} * right{vector};")
+                step = "ADD_BYTE_PRODUCTS({}, {}, {});" if self.is_bytewise else "{} += {} * {};"
+                writer.line(step.format(f"sum{row}_{vector}", lefts[row], f"right{vector}"))
         for row, vector in cells:
             writer.line(f"({sums})[{row * self.vectors + vector}] = sum{row}_{vector};")

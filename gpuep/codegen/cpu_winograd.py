@@ -1,11 +1,11 @@
 """Winograd's convolution on a CPU: a patch of results from fewer products than it has taps, two to four times fewer.
 
-One launch evaluates patches of the input at a few points. The next multiplies them by the weights' values at each
-point, as `cpu_product` does, and interpolates.
+Patches of the input are evaluated at a few points, multiplied by the weights' values at each point, as `cpu_product`
+does, and interpolated. Where the weights are too many for each core to read them all, the first step is a launch.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from gpuep.codegen import cpu_product
 from gpuep.codegen.cpu_loops import group_count, share
 from gpuep.codegen.cpu_tile import NO_UNROLL, Tile
+from gpuep.codegen.cpu_weights import pack
 from gpuep.codegen.product import Product, as_product
 from gpuep.codegen.scalars import literal
 from gpuep.codegen.schedule import Schedule
@@ -22,7 +23,7 @@ from gpuep.ir import primitives as p
 from gpuep.ir.dtypes import FLOAT32, FLOAT64, Array
 from gpuep.ir.fuse import Group
 from gpuep.ir.graph import Value, is_weight
-from gpuep.ir.guards import hints
+from gpuep.ir.guards import hint, hints
 from gpuep.ir.indexing import Index, flatten, unflatten
 from gpuep.ir.sizes import Shape, Size, ceil_divide, product
 from gpuep.plan.steps import Buffer, Launch
@@ -31,6 +32,7 @@ from gpuep.plan.steps import Buffer, Launch
 _POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5), 8: (0, 1, -1, 0.5, -0.5, 2, -2)}
 _FEWEST_CHANNELS = 24
 _MOST_WEIGHTS = 2**20  # Transformed, in one layer. More take longer to fetch than the products saved.
+_MOST_CACHED_WEIGHTS = 2**18 - 1  # So few stay in a core's cache while it works through its patches.
 _BLOCK_PATCHES = 24
 
 
@@ -103,9 +105,9 @@ def schedule(conv: Value, target: Target) -> Schedule:
     after = (high + axis.results * axis.dilation for high, axis in zip(conv.attributes["after"], axes, strict=True))
     padded = p.pad(x, (0, *conv.attributes["before"], 0), (0, *after, 0))
     tile = Tile.fit(target, FLOAT32, features)
-    packed = cpu_product.pack(right, tile)
+    packed = pack(right, tile)
     direct = as_product(conv)
-    kernel = _Kernel(Product(conv, (), patches, left, right), tile, left, packed, [], False, axes, padded, direct)
+    kernel = _Kernel(Product(conv, (), patches, left, right), tile, left, packed, axes, padded, direct)
     return Schedule([padded, packed, direct.right, *bias], kernel.write)
 
 
@@ -131,27 +133,48 @@ class _Kernel(cpu_product.Kernel):
     block_rows = _BLOCK_PATCHES
     sums_each_tap = True
 
+    @property
+    def stages_rows(self) -> bool:
+        return hint(self.packed.size) <= _MOST_CACHED_WEIGHTS
+
     def write(self, assembly: Assembly, group: Group) -> list[Launch]:
+        if self.stages_rows:
+            return super().write(assembly, group)
         scratch = Buffer(self.source.shape, FLOAT32)
         assembly = replace(assembly, buffers=assembly.buffers | {self.source: scratch})
-        return [self._evaluate(Writer(assembly, group), scratch), *super().write(assembly, group)]
+        writer, patches = Writer(assembly, group), self.problem.rows
+        groups = group_count(writer, self.source.size)
+        with share(writer, product(patches), groups) as task:
+            for point, channel, element in self._evaluate(writer, unflatten(task, patches)):
+                writer.store(scratch, flatten((task, point, channel), (1, *self.window)), element)
+        return [writer.finish("winograd_input", groups, 1), *super().write(assembly, group)]
+
+    def stage(self, writer: Writer) -> None:
+        writer.line(f"float staged[{self._staged(self.window[0], 0)}] __attribute__((aligned(64)));")
+        with writer.loop("row", self.block_rows, stop="count", pragma=NO_UNROLL) as row:
+            for point, channel, element in self._evaluate(writer, self.row(writer, str(row))):
+                writer.line(f"staged[{self._staged(point, row) + channel}] = {element};")
+
+    def _staged(self, point: Size, row: Size) -> Size:
+        """The gap between points keeps them out of each other's sets in the cache."""
+        return (point * self.block_rows + row) * self.window[1] + point * 16
+
+    def run(self, writer: Writer, batch: Index, row: Size, tap: Index) -> str:
+        return f"staged + {self._staged(tap[0], row)}" if self.stages_rows else super().run(writer, batch, row, tap)
 
     def _positions(self, patch: Index, offsets: Sequence[Size]) -> Index:
         return (patch[0], *map(_Axis.position, self.axes, patch[1:], offsets))
 
-    def _evaluate(self, writer: Writer, scratch: Buffer) -> Launch:
-        patches, groups = self.problem.rows, group_count(writer, self.source.size)
-        with share(writer, product(patches), groups) as task:
-            corner = self._positions(unflatten(task, patches), [0] * len(self.axes))
-            image, *corner_at = writer.named(corner, self.padded.shape[:-1])
-            with writer.loop("channel", self.source.shape[-1], pragma="VECTORIZE") as channel:
-                elements = []
-                for offsets in np.ndindex(*(len(axis.evaluate) for axis in self.axes)):
-                    space = (at + n * axis.dilation for at, n, axis in zip(corner_at, offsets, self.axes, strict=True))
-                    elements.append(writer.read(self.padded, (image, *space, channel)))
-                for point, element in enumerate(_transform(writer, elements, [axis.evaluate for axis in self.axes])):
-                    writer.store(scratch, flatten((task, point, channel), (1, *scratch.shape[-2:])), element)
-        return writer.finish("winograd_input", groups, 1)
+    def _evaluate(self, writer: Writer, patch: Index) -> Iterator[tuple[int, Size, str]]:
+        """Each point's value, inside a loop over the channels."""
+        image, *corner = writer.named(self._positions(patch, [0] * len(self.axes)), self.padded.shape[:-1])
+        with writer.loop("channel", self.source.shape[-1], pragma="VECTORIZE") as channel:
+            elements = []
+            for offsets in np.ndindex(*(len(axis.evaluate) for axis in self.axes)):
+                space = (at + n * axis.dilation for at, n, axis in zip(corner, offsets, self.axes, strict=True))
+                elements.append(writer.read(self.padded, (image, *space, channel)))
+            for point, element in enumerate(_transform(writer, elements, [axis.evaluate for axis in self.axes])):
+                yield point, channel, element
 
     def finish(self, writer: Writer, batch: Index, first_column: Size) -> None:
         conv, columns = self.problem.value, self.tile.columns

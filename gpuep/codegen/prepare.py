@@ -3,11 +3,12 @@
 from collections.abc import Container
 
 from gpuep.codegen.gpu_prepare import for_gpu, sum_of_products
-from gpuep.codegen.product import windows
+from gpuep.codegen.product import as_product, windows
 from gpuep.codegen.target import Target
 from gpuep.ir import primitives as p
 from gpuep.ir.composites import decompose
 from gpuep.ir.graph import Graph, Value
+from gpuep.ir.guards import hint
 from gpuep.ir.rewrite import Readers, rewrite
 
 _MOST_PARTS = 16
@@ -24,6 +25,8 @@ def prepare(graph: Graph, target: Target, scheduled: Container[str]) -> Graph:
                 return _depthwise(value)
             case "matmul" | "conv" if target.schedule == "gpu":
                 return for_gpu(value)
+            case "matmul" | "conv" if dots := _few_columns(value):
+                return dots
         return None if value.primitive in scheduled else decompose(value)
 
     return rewrite(graph, for_schedules)
@@ -36,6 +39,18 @@ def _concat_in_steps(value: Value) -> Value:
         starts = range(0, len(parts), _MOST_PARTS)
         parts = [p.concat(parts[start : start + _MOST_PARTS], value.attributes["axis"]) for start in starts]
     return parts[0]
+
+
+def _few_columns(value: Value) -> Value | None:
+    """The cpu schedule's vectors run along the columns. With hardly any, they are better laid along the depth."""
+    columns = value.shape[-1]
+    if columns not in (1, 2) or value.attributes.get("groups", 1) != 1 or hint(value.inputs[0].shape[-1]) < 16:
+        return None
+    problem = as_product(value)
+    outer = value.shape[:-1]
+    window = problem.left.shape[len(outer) :]
+    right = p.reshape(p.move_axis(problem.right, -1, -2), (*problem.batch, *(1,) * len(problem.rows), columns, *window))
+    return sum_of_products(value, p.reshape(problem.left, (*outer, 1, *window)), right, list(range(-len(window), 0)))
 
 
 def _depthwise(value: Value) -> Value:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from gpuep.codegen.cpu_product import pack
 from gpuep.codegen.cpu_tile import NO_UNROLL, Tile, sum_registers, vector_width
+from gpuep.codegen.cpu_weights import pack
 from gpuep.codegen.gpu_writer import THREADS, UNROLL, GpuWriter
 from gpuep.codegen.scalars import STORAGE_TYPES, register_type
 from gpuep.codegen.schedule import Schedule
@@ -18,7 +18,7 @@ from gpuep.ir.cells import Cell, Step
 from gpuep.ir.fuse import Group
 from gpuep.ir.graph import Value
 from gpuep.ir.guards import concrete, less
-from gpuep.ir.indexing import Index, flatten
+from gpuep.ir.indexing import Index, flatten, without_reshape
 from gpuep.ir.sizes import Size, ceil_divide
 from gpuep.plan.steps import Launch
 
@@ -43,7 +43,8 @@ def schedule(value: Value, target: Target) -> Schedule:
     vectors = min(8 if rows == 1 else sum_registers(target) // 6, -(-layer.units * cell.first_gates // width))
     tile = Tile(rows, vectors, width, value.dtype)
     packed = [
-        pack(p.narrow(weights, 2, gates.start * layer.units, len(gates) * layer.units), tile) for gates in layer.phases
+        without_reshape(pack(p.narrow(weights, 2, gates.start * layer.units, len(gates) * layer.units), tile))
+        for gates in layer.phases
     ]
 
     def write(assembly: Assembly, group: Group) -> list[Launch]:
