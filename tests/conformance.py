@@ -1,15 +1,21 @@
-"""Run ONNX's node tests on one provider and report the figures: `python -m tests.conformance opencl [PATTERN]`."""
+"""Run ONNX's node tests on one provider and report the figures: `python -m tests.conformance opencl [PATTERN]`.
+
+In place of a provider, `nvrtc` compiles the CUDA kernels of every case, which needs no card.
+"""
 
 import argparse
 import logging
+import os
 import re
 import sys
+import tempfile
 import warnings
 
 import onnx
 
 from tests import onnx_nodes
 from tests.conftest import NUMPY, providers
+from tests.kernels import cuda_sources
 
 
 def is_numeric(case):
@@ -23,17 +29,19 @@ def share(part, whole):
     return f"{len(part)} of {len(whole)} ({len(part) / max(len(whole), 1):.1%})"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("provider", choices=providers())
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression that selects cases by name")
-    arguments = parser.parse_args()
-    provider = providers()[arguments.provider]
-    known = onnx_nodes.known_failures(provider[0])
-    cases = {name: case for name, case in onnx_nodes.cases().items() if re.search(arguments.pattern, name)}
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+def compile_for_cuda(cases):
+    with cuda_sources.collect() as kernels:
+        for case in cases.values():
+            onnx_nodes.prepare(case, providers()["cpu"]).run(onnx_nodes.arrays(case.data_sets[0][0]))
+    spills = cuda_sources.compile_all(kernels)
+    print(f"onnx {onnx.__version__}: NVRTC compiled all {len(spills)} distinct kernels of {len(cases)} cases")
+    print(f"kernels that spill registers: {share([name for name, count in spills.items() if count], spills)}")
+    return 0
 
+
+def run(cases, provider_id):
+    provider = providers()[provider_id]
+    known = onnx_nodes.known_failures(provider[0])
     passed, on_host = [], {}
     for name, case in cases.items():
         try:
@@ -52,7 +60,7 @@ def main():
             if provider[0] != NUMPY and is_numeric(case):
                 print(f"on host  {name}: {'; '.join(sorted(on_host[name]))}", flush=True)
 
-    print(f"\nonnx {onnx.__version__} on {arguments.provider}\npassed: {share(passed, cases)}")
+    print(f"\nonnx {onnx.__version__} on {provider_id}\npassed: {share(passed, cases)}")
     if provider[0] != NUMPY:
         numeric = [name for name, case in cases.items() if is_numeric(case)]
         on_device = set(numeric).intersection(passed).difference(on_host)
@@ -60,6 +68,20 @@ def main():
     borrowed = [name for name, reasons in on_host.items() if any("onnx.reference" in reason for reason in reasons)]
     print(f"used onnx.reference: {share(borrowed, cases)}")
     return int(set(passed) != set(cases).difference(known))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("provider", choices=[*providers(), "nvrtc"])
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression that selects cases by name")
+    arguments = parser.parse_args()
+    cases = {name: case for name, case in onnx_nodes.cases().items() if re.search(arguments.pattern, name)}
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    # Thousands of small programs would crowd the user's cache.
+    with tempfile.TemporaryDirectory() as directory:
+        os.environ.setdefault("GPUEP_CACHE_DIR", directory)
+        return compile_for_cuda(cases) if arguments.provider == "nvrtc" else run(cases, arguments.provider)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,12 @@ def arrays(items):
 def check(case, prepared):
     """Raise unless a prepared model passes the case, by the suite's own comparison."""
     for inputs, expected in case.data_sets:
-        Runner.assert_similar_outputs(arrays(expected), prepared.run(arrays(inputs)), case.rtol, case.atol)
+        actual, expected = prepared.run(arrays(inputs)), arrays(expected)
+        Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)
+        # That comparison lets a sequence be too short.
+        assert all(
+            len(one) == len(other) for one, other in zip(actual, expected, strict=True) if isinstance(other, list)
+        )
 
 
 def prepare(case, provider):
