@@ -45,9 +45,9 @@ class Bench:
         """Each contender's name and the function that prepares it."""
         on_gpu = self.device == "cuda"
         if "cuda" in providers and on_gpu:
-            yield "gpuep cuda", partial(self._gpuep, sessions.CUDA, "cuda")
+            yield "gpuep cuda", partial(self._gpuep, sessions.CUDA)
         if "opencl" in providers and sessions.find_provider(sessions.OPENCL, on_gpu):
-            yield "gpuep opencl", partial(self._gpuep, sessions.OPENCL, "opencl")
+            yield "gpuep opencl", partial(self._gpuep, sessions.OPENCL)
         for mode in torch_modes:
             yield f"torch {mode}", partial(self._torch, mode)
         if find_spec("onnxruntime"):
@@ -118,15 +118,17 @@ class Bench:
 
         return Contender(on_device, _download, lambda: _download(call(self._upload(self.dtype))))
 
-    def _gpuep(self, provider: str, memory: str) -> Contender:
+    def _gpuep(self, provider: str) -> Contender:
         name, options = sessions.require_provider(provider, on_gpu=self.device == "cuda")
         session = sessions.gpuep_session(self.path, (name, {**options, "precision": self.precision}))
-        return self._bound(gpuep, session, memory, int(options["device_id"]))
+        return self._bound(gpuep, session, *sessions.memory_of((name, options)))
 
     def _onnxruntime(self, provider: sessions.Provider, half: bool = False) -> Contender:
         import onnxruntime
 
-        return self._bound(onnxruntime, sessions.onnxruntime_session(self.path, provider, half), self.device, 0)
+        return self._bound(
+            onnxruntime, sessions.onnxruntime_session(self.path, provider, half, timed=True), self.device, 0
+        )
 
     def _bound(self, runtime, session, memory: str, device_id: int) -> Contender:
         binding = session.io_binding()

@@ -34,6 +34,11 @@ def best_provider(short_name: str) -> Provider:
     return find_provider(name, on_gpu=True) or require_provider(name, on_gpu=False)
 
 
+def memory_of(provider: Provider) -> tuple[str, int]:
+    """The device's name and number, as OrtValue and IOBinding take them."""
+    return {CUDA: "cuda", OPENCL: "opencl", NUMPY: "cpu"}[provider[0]], int(provider[1]["device_id"])
+
+
 def _source(model: Path | bytes) -> str | bytes:
     return model if isinstance(model, bytes) else str(model)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gpuep.cli import bench, compare, devices, doctor, explain, profile, run
+from gpuep.cli import bench, compare, devices, doctor, execute, explain, profile, run
 from gpuep.errors import GpuepError
 from gpuep.version import VERSION
 
@@ -22,6 +22,7 @@ for command in (
     compare.compare,
 ):
     app.command()(command)
+app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
 
 
 def _print_version(asked: bool) -> None:
