@@ -4,7 +4,9 @@ A name selects every case that contains it, in any letter case. It exits with 1 
 """
 
 import argparse
+import multiprocessing
 import sys
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -231,10 +233,15 @@ def main() -> int:
         parser.error(f"no case matches; the cases are {', '.join(CASES)}")
 
     provider, ratios, rows, failures = sessions.best_provider(arguments.provider), {}, {}, []
+    # In another process, so that a kernel which crashes costs only its own case.
+    start_worker = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    worker = start_worker()
     for name in chosen:
         try:
-            times = time_case(CASES[name], provider, arguments.rounds, arguments.seconds)
+            times = worker.submit(time_case, CASES[name], provider, arguments.rounds, arguments.seconds).result()
         except Exception as error:
+            if isinstance(error, BrokenExecutor):
+                worker = start_worker()
             failures.append(f"FAILED {name}: {type(error).__name__}: {error}".splitlines()[0])
             print(failures[-1], file=sys.stderr)
             continue
