@@ -11,7 +11,7 @@ from gpuep import debug
 from gpuep.codegen.planner import build_plan, type_refusal
 from gpuep.codegen.target import Target
 from gpuep.errors import EPFail
-from gpuep.ir.dtypes import Array
+from gpuep.ir.dtypes import Array, DType
 from gpuep.ir.evaluate import evaluate_constant
 from gpuep.ir.graph import Graph, Value
 from gpuep.ir.guards import hint
@@ -62,6 +62,9 @@ class CompilingProvider(ExecutionProvider):
         limit = int(options["gpu_mem_limit"]) if "gpu_mem_limit" in options else None
         self.pool = shared_pool(device) if options.get(SHARED_ALLOCATOR) == "1" else Pool(device, limit)
         self.lanes = Lanes(self.pool, device.unified and target.schedule == "cpu", stream)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        return DeviceArray.empty(self.pool, shape, dtype)
 
     def upload_weight(self, array: Array) -> Block:
         block = self.pool.reserve(array.nbytes, "weights")

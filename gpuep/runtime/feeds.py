@@ -29,7 +29,6 @@ class Gate:
     def __init__(self, model: Model) -> None:
         self._inputs = {signature.name: signature for signature in (*model.inputs, *model.overridable)}
         self._required = {signature.name for signature in model.inputs if not _is_optional(signature)}
-        self._absent = dict.fromkeys(signature.name for signature in model.inputs if _is_optional(signature))
         self.output_types = {signature.name: signature.type for signature in model.outputs}
         self._outputs = tuple(signature.name for signature in model.outputs)
         self._output_set = frozenset(self._outputs)
@@ -38,7 +37,7 @@ class Gate:
     def feeds(self, given: Mapping[str, Any]) -> Feeds:
         if type(given) is not dict and not isinstance(given, Mapping):
             raise TypeError(f"The feed must be a dict from input names to arrays, not {type(given).__name__}.")
-        feeds, passed = {**self._absent, **given}, self._passed
+        feeds, passed = dict(given), self._passed
         for name, value in given.items():
             if type(value) is OrtValue:
                 value = feeds[name] = value.content()
