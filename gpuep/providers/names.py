@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection
 
 from gpuep.errors import InvalidRequest
+from gpuep.providers import libraries
 from gpuep.providers.factory import CPU, CUDA, OPENCL
 
 BUILT_IN = (CUDA, OPENCL, CPU)  # By priority.
@@ -24,10 +25,15 @@ def expand(name: str) -> str:
     return {_short(full): full for full in BUILT_IN}.get(name.lower(), name)
 
 
+def is_installed(name: str) -> bool:
+    """Whether gpuep or another package declares such a provider, registered or not."""
+    return name in BUILT_IN or any(point.name == name for point in libraries.plugins())
+
+
 def check(name: str, registered: Collection[str]) -> None:
     if not isinstance(name, str):
         raise TypeError(f"A provider's name must be a string, not {type(name).__name__}.")
-    if name in registered or name in FOREIGN:
+    if name in registered or name in FOREIGN or is_installed(name):
         return
     # The shared suffix would make every name look close.
     known = {_short(full): full for full in (*FOREIGN, *registered)}

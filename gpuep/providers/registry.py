@@ -1,20 +1,14 @@
 """The process's provider libraries, their factories and the devices that they offer."""
 
 import copyreg
-import importlib
-import importlib.util
-import os
-import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import ModuleType
 
 from gpuep.errors import EPFail, Fail, InvalidArgument
 from gpuep.hardware.device import OrtHardwareDevice
 from gpuep.hardware.machine import Machine
-from gpuep.providers import names
+from gpuep.providers import libraries, names
 from gpuep.providers.factory import (
     CPU,
     EpFactory,
@@ -23,8 +17,6 @@ from gpuep.providers.factory import (
     OrtEpDevice,
     wrong_kind,
 )
-
-ENTRY_POINT_GROUP = "gpuep.providers"
 
 
 @dataclass
@@ -39,29 +31,27 @@ class _Entry:
 class Registry:
     """A factory is asked for its devices only when they are needed, so a numpy user loads no GPU driver."""
 
-    def __init__(self) -> None:
-        from importlib.metadata import distribution
-
-        self.machine = Machine()
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.ensured: set[tuple[str, str]] = set()  # The names and modules that the catalog has made ready.
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.RLock()
-        points = distribution("gpuep").entry_points.select(group=ENTRY_POINT_GROUP)
-        for name in names.BUILT_IN:
-            self.register(name, points[name].module)
 
     def register(self, library: str, path: str) -> None:
         with self._lock:
-            module = self._load(path)
+            module = libraries.load(path)
             location = module.__file__ or path
             if any(library in entry.libraries and entry.path != location for entry in self._entries.values()):
                 raise Fail(f"The name {library!r} is registered for another library. Unregister that one first.")
             known = [entry for entry in self._entries.values() if entry.path == location]
-            fresh = {} if known else {factory.name: factory for factory in _create_factories(module, path)}
+            fresh = {} if known else {factory.name: factory for factory in libraries.create_factories(module, path)}
             if taken := fresh.keys() & self._entries.keys():
                 raise Fail(f"{path} defines {', '.join(sorted(taken))}, which another library has registered.")
             for entry in known:
                 entry.libraries.add(library)
-            self._entries |= {name: _Entry(factory, location, {library}) for name, factory in fresh.items()}
+            # A new dict, since other threads may be reading the old one.
+            entries = self._entries | {name: _Entry(factory, location, {library}) for name, factory in fresh.items()}
+            self._entries = dict(sorted(entries.items(), key=lambda item: _priority(item[0])))
 
     def unregister(self, library: str) -> None:
         with self._lock:
@@ -71,7 +61,25 @@ class Registry:
                 raise Fail(f"{CPU} cannot be unregistered: every InferenceSession needs it.")
             for entry in self._entries.values():
                 entry.libraries.discard(library)
+                if not entry.libraries:
+                    libraries.forget(entry.path)
             self._entries = {name: entry for name, entry in self._entries.items() if entry.libraries}
+
+    def renew(self, name: str) -> None:
+        """Start a provider over with a new factory, after something was installed for it."""
+        with self._lock:
+            old = self._entries[name]
+            factories = libraries.create_factories(libraries.load(old.path), old.path)
+            self._entries[name] = _Entry(next(each for each in factories if each.name == name), old.path, old.libraries)
+
+    def library_path(self, name: str) -> str | None:
+        return self._entries[name].path if name in self._entries else None
+
+    def factory(self, name: str) -> EpFactory:
+        return self._entries[name].factory
+
+    def factories(self) -> list[EpFactory]:
+        return [entry.factory for entry in self._entries.values()]
 
     def names(self) -> list[str]:
         return list(self._entries)
@@ -96,7 +104,7 @@ class Registry:
         """None only if the provider offers the device."""
         entry = self._entries.get(name)
         if entry is None:
-            return _foreign()
+            return _foreign(name)
         offered = self.virtual_devices(name) if device.is_virtual else self.devices(name)
         if any(candidate.device is device for candidate in offered):
             return None
@@ -110,7 +118,7 @@ class Registry:
         """Why a provider has no device at all."""
         entry = self._entries.get(name)
         if entry is None or entry.fault:
-            return str(entry.fault if entry else _foreign())
+            return str(entry.fault if entry else _foreign(name))
         return " ".join(self.gaps(name)) or str(entry.factory.explain_absence(self.machine))
 
     def gaps(self, name: str) -> list[str]:
@@ -135,51 +143,23 @@ class Registry:
                 entry.offered[virtual] = list(found)
             return entry.offered[virtual]
 
-    def _load(self, path: str) -> ModuleType:
-        is_file = path.endswith(".py") or os.sep in path
-        location = os.path.abspath(path)
-        try:
-            if not is_file:
-                return importlib.import_module(path)
-            for module in list(sys.modules.values()):
-                if isinstance(module, ModuleType) and module.__dict__.get("__file__") == location:
-                    return module
-            return _import_file(Path(location))
-        except Exception as error:
-            raise Fail(f"Cannot load the provider library {path}: {type(error).__name__}: {error}") from error
-
-
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"gpuep_library_{abs(hash(path))}", path)
-    if spec is None or spec.loader is None:
-        raise ImportError("a library is a Python file or module")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[spec.name]
-        raise
-    return module
-
-
-def _create_factories(module: ModuleType, path: str) -> Sequence[EpFactory]:
-    if not hasattr(module, "create_ep_factories"):
-        raise Fail(f"The provider library {path} must define create_ep_factories().")
-    try:
-        factories = list(module.create_ep_factories())
-    except Exception as error:
-        raise Fail(f"create_ep_factories() of {path} failed: {type(error).__name__}: {error}") from error
-    if not factories or not all(isinstance(factory, EpFactory) and hasattr(factory, "name") for factory in factories):
-        raise Fail(f"create_ep_factories() of {path} must return EpFactory objects, each with a name.")
-    return factories
-
 
 def _fault(name: str, error: Exception) -> Incompatibility:
     cause = f"{name} failed while looking at the devices: {type(error).__name__}: {error}."
     return Incompatibility(OrtDeviceEpIncompatibilityReason.UNKNOWN, cause, "Report this to the provider's makers.")
 
 
-def _foreign() -> Incompatibility:
+def _priority(name: str) -> int:
+    return names.BUILT_IN.index(name) if name in names.BUILT_IN else len(names.BUILT_IN)
+
+
+def _foreign(name: str) -> Incompatibility:
+    if names.is_installed(name):
+        return Incompatibility(
+            OrtDeviceEpIncompatibilityReason.MISSING_DEPENDENCY,
+            "It is installed but not registered.",
+            "Find it in gpuep.ExecutionProviderCatalog, then call ensure_ready_async().get() and try_register().",
+        )
     return Incompatibility(
         OrtDeviceEpIncompatibilityReason.MISSING_DEPENDENCY,
         "gpuep has no such provider registered.",
@@ -195,7 +175,10 @@ def registry() -> Registry:
     global _current
     with _creation:
         if _current is None:
-            _current = Registry()
+            fresh = Registry(Machine())
+            for point in libraries.built_in():
+                fresh.register(point.name, point.module)
+            _current = fresh
         return _current
 
 
