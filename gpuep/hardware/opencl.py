@@ -1,8 +1,10 @@
 """The CPUs and GPUs of every OpenCL platform."""
 
 import ctypes
+import os
 import struct
 import uuid
+from importlib import metadata
 
 import pyopencl as cl
 
@@ -13,7 +15,16 @@ _UUID_KHR, _PCI_BUS_INFO_KHR, _TOPOLOGY_AMD = 0x106A, 0x410F, 0x4037
 _LANES: dict[int, int] = {OrtDeviceVendorId.NVIDIA: 128, OrtDeviceVendorId.AMD: 64, OrtDeviceVendorId.INTEL: 8}
 
 
+def _announce_intel_wheel() -> None:
+    """The driver of the extra `opencl-cpu`. Its own .icd file holds a wrong path. The system's drivers stay listed."""
+    for package in metadata.distributions(name="intel-opencl-rt"):
+        drivers = [os.path.realpath(file.locate()) for file in package.files or () if file.name == "libintelocl.so"]
+        listed = filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep))
+        os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(dict.fromkeys([*listed, *drivers[:1]]))
+
+
 def survey(found: Survey) -> None:
+    _announce_intel_wheel()
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
