@@ -13,6 +13,7 @@ import onnx
 
 from gpuep import errors
 from gpuep.ir.dtypes import Array
+from gpuep.model.gradients import attach_bodies
 from gpuep.model.tensors import TensorReader
 from gpuep.ops.node import Node, Subgraph
 
@@ -81,6 +82,7 @@ class GraphReader:
         self._define([*inputs, *stored, *(name for node in graph.node for name in node.output)], scope, {})
         self.initializers |= {scope.names[name]: array for name, array in stored.items() if name}
         nodes = _sorted([node for proto in graph.node for node in self._node(proto, scope)])
+        nodes = attach_bodies(nodes, scope.look_up)
         outputs = tuple(scope.look_up(info.name, "The graph's output list") for info in graph.output)
         own = {*scope.names.maps[0].values(), *(name for node in nodes for name in node.outputs)}
         read = dict.fromkeys([*(name for node in nodes for name in (*node.inputs, *node.captures)), *outputs])

@@ -10,7 +10,6 @@ from gpuep.model import files, schemas
 from gpuep.model.graphs import GraphReader, Scope, opsets_of, text
 from gpuep.model.model import Model, Signature
 from gpuep.model.tensors import TensorReader, element_type
-from gpuep.ops.registry import find
 
 _METADATA = ("producer_name", "producer_version", "domain", "doc_string")
 
@@ -31,8 +30,6 @@ def load_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Mode
     nodes = reader.graph(graph, Scope(opsets_of(proto.opset_import))).nodes
     for node in reader.nodes:
         schemas.check_opset(node)
-        if not find(node) and not schemas.schema_function(node):
-            raise schemas.unknown_operator(node)
     inputs = [_signature(text(info.name), info.type) for info in graph.input]
     return Model(
         inputs=[each for each in inputs if each.name not in reader.initializers],
