@@ -9,6 +9,7 @@ from gpuep.codegen import (
     cpu_loops,
     cpu_product,
     cpu_winograd,
+    custom,
     gpu_attention,
     gpu_loops,
     gpu_product,
@@ -41,6 +42,7 @@ _ON_BOTH: dict[str, Scheduler] = {
     "scatter": scatter.schedule,
     "sort_order": sort.schedule,
     "recurrence": recurrence.schedule,
+    "custom": custom.schedule,
 }
 _SCHEDULES: dict[str, dict[str, Scheduler]] = {
     "cpu": {
@@ -68,6 +70,8 @@ def type_refusal(value: Value, target: Target) -> str | None:
             return f"has no {value.primitive} of {dtype} tensors"
     if value.primitive == "recurrence" and not is_weight(value):
         return recurrence.refusal(value)
+    if value.primitive == "custom":
+        return custom.refusal(value, target)
     known = {"input", "constant", *FUSIBLE, *DECOMPOSITIONS, *_SCHEDULES[target.schedule]}
     return None if is_weight(value) or value.primitive in known else f"has no kernel for {value.primitive}"
 

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from gpuep.errors import InvalidArgument
 from gpuep.ir import guards
 from gpuep.ir.cells import Cell
+from gpuep.ir.custom import evaluate_custom
 from gpuep.ir.dtypes import FLOAT64, Array, DType, arithmetic_type, is_float
 from gpuep.ir.functions import FUNCTIONS
 from gpuep.ir.graph import Value, topological
@@ -181,6 +182,7 @@ _PRIMITIVES: dict[str, Callable[..., Array]] = {
     "recurrence": _recurrence,
     "matmul": _matmul,
     "conv": _conv,
+    "custom": evaluate_custom,
 }
 
 

@@ -48,7 +48,8 @@ def _coordinates(indices: Value) -> list[Value]:
 def gather_nd(context: Context, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     if not guards.same_shape(x.shape[:batch_dims], indices.shape[:batch_dims]):
         raise InvalidArgument(f"the batch axes of {guards.hints(x.shape)} and {guards.hints(indices.shape)} differ")
-    coordinates = _coordinates(indices)
+    if not (coordinates := _coordinates(indices)):
+        raise InvalidArgument("the last axis of the indices is empty")
     return p.gather(x, [*(positions(coordinates[0], axis) for axis in range(batch_dims)), *coordinates])
 
 

@@ -6,8 +6,8 @@ from gpuep.ir import primitives as p
 from gpuep.ir.composites import widen
 from gpuep.ir.dtypes import INT64
 from gpuep.ir.graph import Value
+from gpuep.ir.passes.log_softmax import log_probabilities
 from gpuep.ops.indexing import element_indices
-from gpuep.ops.normalization import log_probabilities
 from gpuep.ops.registry import Context, choose, operator
 
 

@@ -3,7 +3,7 @@
 from gpuep.ir import primitives as p
 from gpuep.ir.dtypes import BOOL, INT64
 from gpuep.ir.graph import Value
-from gpuep.ir.sizes import product
+from gpuep.ir.sizes import minimum, product
 from gpuep.ops.registry import Context, operator
 
 
@@ -30,4 +30,5 @@ def nonzero(context: Context, x: Value) -> Value:
 @operator("Compress")
 def compress(context: Context, x: Value, condition: Value, *, axis: int | None = None) -> Value:
     x, axis = (p.reshape(x, (x.size,)), 0) if axis is None else (x, axis)
+    condition = p.narrow(condition, 0, 0, minimum(condition.size, x.shape[p.normalize_axis(axis, x.rank)]))
     return p.gather(x, [_true_positions(context, condition)], axis)

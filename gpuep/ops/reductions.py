@@ -41,7 +41,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceProd": partial(p.reduce, "multiply"),
     "ReduceMax": partial(p.reduce, "maximum"),
     "ReduceMin": partial(p.reduce, "minimum"),
-    "ReduceMean": mean,
+    "ReduceMean": lambda x, axes: p.reduce("add", x, axes) if x.size == 0 else mean(x, axes),
     "ReduceSumSquare": _sum_of_squares,
     "ReduceL1": lambda x, axes: p.reduce("add", p.apply("abs", x), axes),
     "ReduceL2": lambda x, axes: p.apply("sqrt", _sum_of_squares(_real(x), axes)),
