@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
 from typing import Any, Self
 
+import numpy as np
+
 from gpuep.errors import InvalidRequest
+from gpuep.providers.memory import OrtMemType
 
 _NEWEST = 2**31 - 1
-
-
-class KernelMemType(IntEnum):
-    """Where a kernel wants one input, or leaves one output."""
-
-    CPU_INPUT = -2
-    CPU_OUTPUT = -1
-    DEFAULT = 0  # The provider's own memory.
+_TENSOR = re.compile(r"tensor\((bool|string|double|u?int\d+|complex\d+|b?float(\d\w*)?)\)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,16 +47,16 @@ class KernelDef:
     since_version: tuple[int, int] = (1, _NEWEST)
     execution_provider: str = ""
     type_constraints: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    input_mem_types: Mapping[int, int] = field(default_factory=dict)
-    output_mem_types: Mapping[int, int] = field(default_factory=dict)
+    input_mem_types: Mapping[int, OrtMemType] = field(default_factory=dict)
+    output_mem_types: Mapping[int, OrtMemType] = field(default_factory=dict)
     aliases: tuple[tuple[int, int], ...] = ()
     mutable_aliases: tuple[tuple[int, int], ...] = ()
 
-    def input_mem_type(self, index: int) -> int:
-        return self.input_mem_types.get(index, KernelMemType.DEFAULT)
+    def input_mem_type(self, index: int) -> OrtMemType:
+        return self.input_mem_types.get(index, OrtMemType.DEFAULT)
 
-    def output_mem_type(self, index: int) -> int:
-        return self.output_mem_types.get(index, KernelMemType.DEFAULT)
+    def output_mem_type(self, index: int) -> OrtMemType:
+        return self.output_mem_types.get(index, OrtMemType.DEFAULT)
 
     def covers(self, opset: int) -> bool:
         return self.since_version[0] <= opset <= self.since_version[1]
@@ -97,11 +93,12 @@ class KernelDefBuilder:
     def set_execution_provider(self, name: str) -> Self:
         return self._set(execution_provider=name)
 
-    def set_input_mem_type(self, index: int, mem_type: int) -> Self:
-        return self._set(input_mem_types={**self._definition.input_mem_types, _position(index): mem_type})
+    def set_input_mem_type(self, index: int, mem_type: OrtMemType) -> Self:
+        """DEFAULT is the provider's own memory, and any other the host's."""
+        return self._set(input_mem_types={**self._definition.input_mem_types, _position(index): OrtMemType(mem_type)})
 
-    def set_output_mem_type(self, index: int, mem_type: int) -> Self:
-        return self._set(output_mem_types={**self._definition.output_mem_types, _position(index): mem_type})
+    def set_output_mem_type(self, index: int, mem_type: OrtMemType) -> Self:
+        return self._set(output_mem_types={**self._definition.output_mem_types, _position(index): OrtMemType(mem_type)})
 
     def add_type_constraint(self, name: str, types: Any) -> Self:
         """Allow a type variable of the operator's schema one type or a list: "tensor(float)", or numpy's types."""
@@ -144,7 +141,9 @@ def _pairs(inputs: Sequence[int], outputs: Sequence[int]) -> tuple[tuple[int, in
 
 
 def _type_name(given: Any) -> str:
-    if isinstance(given, str) and given.endswith(")"):
+    if isinstance(given, str) and given.startswith(("seq(", "map(", "optional(")):
+        return given
+    if isinstance(given, str) and _TENSOR.fullmatch(given):
         return given
     try:
         return tensor_type(given)
@@ -154,8 +153,6 @@ def _type_name(given: Any) -> str:
 
 def tensor_type(dtype: Any) -> str:
     """ONNX's name for tensors of a numpy type."""
-    import numpy as np
-
     name = np.dtype(dtype).name
     spelling = {"float32": "float", "float64": "double", "object": "string", "str": "string"}
     return f"tensor({spelling.get(name, name).replace('_', '').replace('e2m1fn', 'e2m1').replace('e8m0fnu', 'e8m0')})"

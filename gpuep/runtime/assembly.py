@@ -13,7 +13,8 @@ from gpuep.model.partition import Part
 from gpuep.model.placement import blame
 from gpuep.ops.registry import Lowered, Opaque, TensorList
 from gpuep.providers.execution import ExecutionProvider, NodeGroup
-from gpuep.providers.kernels import Kernel, KernelMemType
+from gpuep.providers.kernels import Kernel
+from gpuep.providers.memory import OrtMemType
 from gpuep.runtime import steps
 from gpuep.runtime.steps import CallKernel, RunPlan, Step
 
@@ -81,7 +82,7 @@ class Assembler:
         def reads_on_device(task: Task) -> bool:
             if kernel := task.place.kernel:
                 kinds = [kernel.input_mem_type(at) for at, each in enumerate(task.node.inputs) if each == name]
-                if KernelMemType.DEFAULT not in kinds:
+                if OrtMemType.DEFAULT not in kinds:
                     return False
             return self._providers[task.place.rank].device is not None
 

@@ -18,7 +18,8 @@ from gpuep.plan.array import DeviceArray, copy
 from gpuep.plan.run import Run
 from gpuep.plan.tensor import DeviceTensor, to_host
 from gpuep.providers.execution import Executable, ExecutionProvider
-from gpuep.providers.kernels import Kernel, KernelDef, KernelMemType
+from gpuep.providers.kernels import Kernel, KernelDef
+from gpuep.providers.memory import OrtMemType
 
 Table = dict[str, Any]
 Sizes = tuple[int, ...]
@@ -183,7 +184,7 @@ class CallKernel(Step):
         definition = self.definition or KernelDef()
         self._memories = [memory_for(self.provider, definition.input_mem_type(at)) for at in range(len(self.inputs))]
         self._overwritten = {position for position, _ in definition.mutable_aliases}
-        self._on_host = {at for at, kind in definition.output_mem_types.items() if kind != KernelMemType.DEFAULT}
+        self._on_host = {at for at, kind in definition.output_mem_types.items() if kind != OrtMemType.DEFAULT}
         self._shapes = {name: evaluator(shape, self.symbols) for name, (shape, _) in self.expected.items()}
         self.title = str(self.nodes[0]) if self.definition else f"the group that starts at {self.nodes[0]}"
         self.name = self.definition.operator_type if self.definition else "group"
@@ -238,4 +239,4 @@ class CallKernel(Step):
 
 
 def memory_for(provider: ExecutionProvider, mem_type: int) -> ExecutionProvider | None:
-    return provider if mem_type == KernelMemType.DEFAULT else None
+    return provider if mem_type == OrtMemType.DEFAULT else None

@@ -1,0 +1,68 @@
+"""Models that have to look at data on the way, and very long ones."""
+
+import weakref
+
+import numpy as np
+
+import gpuep
+from gpuep.model.lower import Lowering
+from gpuep.runtime.assembly import Assembler
+from gpuep.runtime.steps import RunPlan
+from tests.control.helpers import check, floats, parse, spy, strict_session
+
+CPU = "CPUExecutionProvider"
+
+
+def filters(count):
+    """Each round keeps the elements above the mean."""
+    rounds = "".join(
+        f"mean{n} = ReduceMean(x{n}) above{n} = Greater(x{n}, mean{n}) x{n + 1} = Compress(x{n}, above{n}) "
+        for n in range(count)
+    )
+    return parse(f"g (float[N] x0) => (float[M] x{count}) {{ {rounds} }}")
+
+
+def test_sizes_that_depend_on_data_compile_nothing_new(provider, monkeypatch):
+    model = filters(2)
+    session = strict_session(model, provider)
+    check(model, session, {"x0": floats(40)})
+    compiled = spy(monkeypatch, Assembler, "_compile")
+    check(model, session, {"x0": floats(50, seed=1)}, {"x0": floats(31, seed=2)})
+    assert not compiled
+
+
+def test_no_stage_lowers_the_nodes_of_another(monkeypatch):
+    calls = spy(monkeypatch, Lowering, "_call")
+    gpuep.InferenceSession(filters(8), providers=[CPU]).run(None, {"x0": floats(5000)})
+    assert len(calls) <= 2 * 4 * 8  # Three nodes a round, one of them twice, and a second pass for equal sizes.
+
+
+def test_tensors_are_freed_once_no_stage_needs_them(monkeypatch):
+    made, alive, original = [], [], RunPlan.run
+
+    def run(step, tensors, *rest):
+        alive.append(sum(reference() is not None for reference in made))
+        original(step, tensors, *rest)
+        made.extend(weakref.ref(tensors[name]) for name in step.outputs)
+
+    monkeypatch.setattr(RunPlan, "run", run)
+    gpuep.InferenceSession(filters(6), providers=[CPU]).run(None, {"x0": floats(5000)})
+    assert len(made) > 12 and max(alive) <= 3
+
+
+def test_an_overridden_weight_reaches_later_stages_and_loop_bodies():
+    model = parse("""g (float[N] x, float[1] w = {2}) => (float[M] y) <int64 two = {2}> {
+        above = Greater(x, w)
+        kept = Compress(x, above)
+        y = Loop(two, "", kept) <body = body (int64 i, bool c, float[M] a) => (bool d, float[M] b) {
+            d = Identity(c)
+            b = Mul(a, w)
+        }> }""")
+    x = np.arange(6, dtype=np.float32)
+    check(model, gpuep.InferenceSession(model, providers=[CPU]), {"x": x}, {"x": x, "w": x[3:4]}, {"x": x})
+
+
+def test_a_chain_of_ten_thousand_nodes_runs():
+    nodes = " ".join(f"x{n + 1} = {'Neg' if n % 2 else 'Abs'}(x{n})" for n in range(10_000))
+    session = gpuep.InferenceSession(parse(f"g (float[N] x0) => (float[N] x10000) {{ {nodes} }}"), providers=[CPU])
+    assert np.array_equal(session.run(None, {"x0": floats(4)})[0], -np.abs(floats(4)))
