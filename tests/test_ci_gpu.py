@@ -41,7 +41,7 @@ def test_a_full_run_with_no_gpu_fails_and_goes_on_past_a_failure(tmp_path):
 
     status, report = run(tmp_path, "--only", "devices", **hidden)
     assert status == 1
-    assert "| install | passed |" in report and "No provider can use a GPU here, so" in report.splitlines()[-2]
+    assert "| install | passed |" in report and "No provider can use a GPU here, so" in report.splitlines()[-2], report
 
     status, report = run(tmp_path, "--only", "devices", "--wheels", wheels, **hidden)
     assert status == 1
