@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from gpuep.providers.execution import ExecutionProvider
     from gpuep_opencl.device import OpenCLDevice
 
-_CPU_DRIVER = "Install one: pip install 'gpuep[pocl]'"
+_CPU_DRIVER = "Install one: pip install 'gpuep[opencl-cpu]'"
 _GPU_DRIVERS: dict[int, str] = {
     OrtDeviceVendorId.NVIDIA: "Install NVIDIA's driver. In a container, also run: "
     "mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd",
@@ -85,6 +85,10 @@ class OpenCLFactory(EpFactory):
             " ".join(["No OpenCL driver lists this device.", *(f"{fault}." for fault in faults)]),
             _CPU_DRIVER if device.type == OrtHardwareDeviceType.CPU else remedy,
         )
+
+    def missing_extra(self, hardware: Machine) -> str | None:
+        has_gpu = any(device.type == OrtHardwareDeviceType.GPU for device in hardware)
+        return None if has_gpu or hardware.sightings(hardware.cpu, "opencl") else "opencl-cpu"
 
     def create_provider(self, device: OrtEpDevice, options: Mapping[str, str]) -> ExecutionProvider:
         from gpuep_opencl.provider import OpenCLProvider

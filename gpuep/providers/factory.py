@@ -149,6 +149,10 @@ class EpFactory(ABC):
         """Why there is no device, on a machine that has none of the kind that the provider is meant for."""
         return wrong_kind("It supports none of this machine's devices.", "Name another provider, or none.")
 
+    def missing_extra(self, hardware: Machine) -> str | None:
+        """The extra of the provider's package that would give it a device here. The catalog installs it."""
+        return None
+
     @abstractmethod
     def create_provider(self, device: OrtEpDevice, options: Mapping[str, str]) -> ExecutionProvider:
         """Start the provider for one InferenceSession. The options are merged and checked."""

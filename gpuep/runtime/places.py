@@ -19,7 +19,7 @@ from gpuep.plan import dlpack
 from gpuep.plan.array import DeviceArray, refuse_capture
 from gpuep.plan.device import Device, Stream
 from gpuep.plan.dlpack import Region
-from gpuep.providers.factory import CUDA, EpFactory, OrtEpDevice
+from gpuep.providers.factory import CUDA, OrtEpDevice
 from gpuep.providers.memory import OrtDeviceMemoryType, OrtMemoryInfo, OrtMemoryInfoDeviceType
 from gpuep.providers.registry import registry
 from gpuep.providers.selection import FORK_ADVICE
@@ -50,10 +50,6 @@ class OrtDevice:
         return OrtDeviceMemoryType.DEFAULT
 
 
-def _factories() -> list[EpFactory]:
-    return [entry.factory for entry in registry()._entries.values()]
-
-
 def refuse_fork() -> None:
     if registry().machine.was_forked():
         raise EPFail(FORK_ADVICE)
@@ -66,7 +62,7 @@ def find_device(name: str, number: int | None = 0, vendor: int = -1) -> Device |
     name = name.lower()
     if name == "cpu":
         return None
-    providers = {factory.device_name: factory.name for factory in _factories() if factory.device_name}
+    providers = {factory.device_name: factory.name for factory in registry().factories() if factory.device_name}
     if name == "gpu":
         every = [one for provider in providers.values() for one in registry().devices(provider)]
         offered = [one for one in every if one.device.type.name == "GPU" and vendor in (-1, one.device.vendor_id)]
@@ -147,7 +143,7 @@ def _current_stream(device: Device, producer: Any) -> Stream | None:
 
 def adopt(value: Any) -> Array | DeviceArray | None:
     """A view of another library's array, or None if it is none that gpuep knows."""
-    for factory in _factories():
+    for factory in registry().factories():
         if (array := factory.adopt(value, partial(registry().devices, factory.name))) is not None:
             refuse_fork()
             return array

@@ -20,7 +20,6 @@ from gpuep.runtime.binding import IOBinding, keep_apart
 from gpuep.runtime.explanation import Explanation, OrtEpAssignedNode, OrtEpAssignedSubgraph
 from gpuep.runtime.metadata import ModelMetadata, NodeArg
 from gpuep.runtime.opened import Opened, next_seed
-from gpuep.runtime.opened import set_seed as set_seed
 from gpuep.runtime.options import Providers, RunOptions, SessionOptions, parse_providers
 from gpuep.runtime.values import OrtValue, duplicate
 

@@ -99,7 +99,7 @@ def cases():
             "twin, twin, cpu",
             "cuda:twin cuda:twin opencl:twin opencl:twin",
             "cuda:twin",
-            unusable={(OPENCL, "cpu"): (MISSING, "gpuep[pocl]")},
+            unusable={(OPENCL, "cpu"): (MISSING, "gpuep[opencl-cpu]")},
         ),
         "a weak card first": Case(
             nvidia(Card("weak", 1, units=10, milliseconds={"cuda": 3, "opencl": 4}), Card("strong", 2, units=128)),
@@ -229,7 +229,7 @@ def cases():
             "cpu",
             "",
             "cpu:cpu",
-            unusable={(OPENCL, "cpu"): (MISSING, "gpuep[pocl]"), (CUDA, "cpu"): (DEVICE, "only on NVIDIA")},
+            unusable={(OPENCL, "cpu"): (MISSING, "gpuep[opencl-cpu]"), (CUDA, "cpu"): (DEVICE, "only on NVIDIA")},
         ),
     }
 

@@ -55,7 +55,7 @@ def test_unusable_providers_give_one_warning_at_the_callers_line(describe):
     [
         (Computer(driver=None), [CUDA], "No NVIDIA driver.*Install"),
         (Computer(), [CUDA], "shows no GPU"),
-        (Computer(driver=None), [OPENCL], r"No OpenCL driver.*gpuep\[pocl\]"),
+        (Computer(driver=None), [OPENCL], r"No OpenCL driver.*gpuep\[opencl-cpu\]"),
         (laptop(), [TENSORRT], "no such provider"),
         (laptop(), [(CUDA, {"device_id": 4})], "no device_id 4 .0 is rtx"),
         (laptop(Card("rtx", 1, broken_in=("start",))), [CUDA], "failed to start.*out of memory"),
