@@ -1,0 +1,1 @@
+from tests.cuda.double import card, cuda  # noqa: F401
