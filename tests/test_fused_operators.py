@@ -1,6 +1,8 @@
 """Quantised and com.microsoft operators, one node at a time, against onnxruntime."""
 
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +21,11 @@ random = np.random.default_rng(0)
 @dataclass
 class Weight:
     array: np.ndarray
+
+
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    random.bit_generator.state = np.random.default_rng(1).bit_generator.state
 
 
 def real(*shape):
@@ -319,15 +326,31 @@ CASES = [
 ]
 
 
-def run(model, feed, provider):
+def run(model, feed, provider=(NUMPY, {})):
     options = gpuep.SessionOptions()
     if provider[0] != NUMPY:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return gpuep.InferenceSession(model, options, providers=[provider]).run(None, feed)
 
 
+# Kernels are slow to compile, so devices get one case for each arrangement of primitives that is new here.
+ON_DEVICES = (
+    "Attention-past ConvInteger-groups DequantizeLinear-blocks DynamicQuantizeMatMul GatherBlockQuantized-int4 "
+    "GroupQueryAttention-ragged MatMulInteger-batch MatMulNBits-ragged QLinearConv-depthwise RotaryEmbedding-partial"
+)
+
+
 @pytest.mark.parametrize(("node", "inputs"), CASES)
-def test_matches_onnxruntime(node, inputs, provider):
+def test_numpy_matches_onnxruntime(node, inputs):
+    compare(node, inputs, (NUMPY, {}))
+
+
+@pytest.mark.parametrize("name", ON_DEVICES.split())
+def test_providers_match_onnxruntime(name, provider):
+    compare(*next(each.values for each in CASES if each.id == name), provider)
+
+
+def compare(node, inputs, provider):
     model, feed = model_of(node, inputs)
     expected = onnxruntime.InferenceSession(model, providers=[NUMPY]).run(None, feed)
     for actual, wanted in zip(run(model, feed, provider), expected, strict=True):
@@ -338,7 +361,7 @@ def test_matches_onnxruntime(node, inputs, provider):
             np.testing.assert_array_equal(actual, wanted)
 
 
-def test_quantized_lstm_is_close_to_onnxruntime(provider):
+def test_quantized_lstm_is_close_to_onnxruntime():
     weights = [Weight(codes(I8, 2, size, 32)) for size in (6, 8)]
     parameters = [
         steps(2, 32, size=0.004),
@@ -351,17 +374,17 @@ def test_quantized_lstm_is_close_to_onnxruntime(provider):
     model, feed = model_of(*lstm.values)
     expected = onnxruntime.InferenceSession(model, providers=[NUMPY]).run(None, feed)
     # onnxruntime rounds the activations to 8 bits, and gpuep does not.
-    assert max(map(relative_error, run(model, feed, provider), expected)) < 2e-2
+    assert max(map(relative_error, run(model, feed), expected)) < 2e-2
 
 
 # No onnxruntime for the CPU has these, so they are compared with the operators that they stand for.
-def test_group_norm_is_that_of_onnx_with_channels_last(provider):
+def test_group_norm_is_that_of_onnx_with_channels_last():
     x, skip, bias, parameters = real(2, 3, 3, 8), real(2, 8), real(8), (weight(8), weight(8))
     fused = case("", "SkipGroupNorm", x, *parameters, skip, bias, groups=2, activation=1)
     total = (x + skip[:, None, None] + bias).transpose(0, 3, 1, 2).copy()
     model, feed = model_of(*case("", "GroupNormalization", total, *parameters, num_groups=2, domain="").values)
     plain = onnxruntime.InferenceSession(model, providers=[NUMPY]).run(None, feed)[0].transpose(0, 2, 3, 1)
-    assert relative_error(run(*model_of(*fused.values), provider)[0], plain / (1 + np.exp(-plain))) < 2e-5
+    assert relative_error(run(*model_of(*fused.values))[0], plain / (1 + np.exp(-plain))) < 2e-5
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 2, 3, 8), (2, 5, 2, 2, 8)], ids=["qkv", "kv"])
@@ -370,7 +393,7 @@ def test_packed_heads_equal_separate_ones(shape):
     first = [] if shape[3] == 3 else [real(2, 4, 16)]
     parts = [packed[:, :, :, place].reshape(2, 5, 16) for place in range(shape[3])]
     actual, expected = (
-        run(*model_of(*case("", "MultiHeadAttention", *first, *inputs, num_heads=2).values), (NUMPY, {}))[0]
+        run(*model_of(*case("", "MultiHeadAttention", *first, *inputs, num_heads=2).values))[0]
         for inputs in ([packed], parts)
     )
     assert relative_error(actual, expected) < 2e-5
@@ -384,4 +407,63 @@ def test_linear_attention_over_several_chunks(rule, decays):
     one = case("", "LinearAttention", *inputs, outputs="ys", q_num_heads=4, kv_num_heads=2, update_rule=rule)
     model, feed = model_of(*one.values)
     expected = onnxruntime.InferenceSession(model, providers=[NUMPY]).run(None, feed)
-    assert max(map(relative_error, run(model, feed, (NUMPY, {})), expected)) < 2e-5
+    assert max(map(relative_error, run(model, feed), expected)) < 2e-5
+
+
+@pytest.mark.parametrize("provider", ["opencl"], indirect=True)
+@pytest.mark.parametrize(("dtype", "bits"), [(I8, 8), (ml_dtypes.int4, 4), (ml_dtypes.float4_e2m1fn, 4)])
+def test_weights_stay_narrow_in_device_memory(dtype, bits, provider):
+    weights, scales = (real(256, 64) * 2).astype(dtype), real(4, 64)
+    one = case("", "DequantizeLinear", Weight(weights), Weight(scales), axis=0, block_size=64, domain="")
+    session = gpuep.InferenceSession(model_of(*one.values)[0], providers=[provider])
+    np.testing.assert_array_equal(session.run(None, {})[0], weights.astype(np.float32) * scales.repeat(64, 0))
+    assert 1 <= session.explain({}).weight_bytes / (weights.size * bits / 8) < 1.2
+
+
+@pytest.mark.parametrize(
+    ("node", "inputs", "message"),
+    [
+        (*case("", "QuantizeLinear", real(3, 4), steps(3), domain="").values, r"needs scales of \[4\]"),
+        (*case("", "Attention", *PROJECTED, num_heads=3).values, "does not split into 3 heads"),
+        (*case("", "Attention", *PROJECTED, num_heads=2, do_rotary=1).values, "does not support do_rotary"),
+        (*case("", "RotaryEmbedding", real(1, 3, 16), np.array([18]), *ANGLES).values, "out of range"),
+        (*n_bits("", 4, 64, Weight(codes(U8, 5))).values, "cannot reshape"),
+        (*case("", "FusedConv", *IMAGE, activation="Sine").values, "activation is one of"),
+    ],
+)
+def test_errors_name_the_cause(node, inputs, message):
+    with pytest.raises(gpuep.GpuepError, match=message):
+        run(*model_of(node, inputs))
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+def test_runs_what_the_quantiser_writes(form, tmp_path):
+    from onnxruntime import quantization
+
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        network (float[batch, 4, 8, 8] x) => (float[batch, 5] y) {
+            a = Conv <pads = [1, 1, 1, 1]> (x, kernel, shift)
+            b = LeakyRelu(a)
+            c = Add(b, x)
+            d = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (c)
+            e = Sigmoid(d)
+            f = Mul(d, e)
+            g = Concat <axis = 1> (f, d)
+            h = GlobalAveragePool(g)
+            i = Flatten(h)
+            j = MatMul(i, first)
+            y = Gemm <transB = 1> (j, second, bias)
+        }""")
+    shapes = {"kernel": (4, 4, 3, 3), "shift": (4,), "first": (8, 6), "second": (5, 6), "bias": (5,)}
+    model.graph.initializer.extend(numpy_helper.from_array(real(*shape), name) for name, shape in shapes.items())
+    feed, path = {"x": real(3, 4, 8, 8)}, tmp_path / "quantized.onnx"
+    if form == "dynamic":
+        quantization.quantize_dynamic(model, path, weight_type=quantization.QuantType.QUInt8)
+    else:
+        reader = SimpleNamespace(get_next=partial(next, iter([feed]), None))
+        types = dict.fromkeys(("activation_type", "weight_type"), quantization.QuantType.QUInt8)
+        quantization.quantize_static(model, path, reader, quantization.QuantFormat[form], per_channel=True, **types)
+    expected = onnxruntime.InferenceSession(path, providers=[NUMPY]).run(None, feed)
+    # A tie that rounds the other way moves a result by a step, which is 1 / 255 of its range.
+    assert relative_error(run(path, feed)[0], expected[0]) < 1e-2
