@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from gpuep.ir.graph import Value
 from gpuep.ir.guards import hint, less
 from gpuep.ir.indexing import SIMPLE_VIEWS, Index, every_index, inside_padding, source_index, unflatten
 from gpuep.ir.sizes import Shape, Size, product, substitute, symbols
-from gpuep.plan.steps import Buffer
+from gpuep.plan.steps import Buffer, Launch
 
 THREADS = 256
 WARP = 32
@@ -237,3 +237,11 @@ class GpuWriter(Writer):
                 for number, total in enumerate(totals):
                     combine(total, f"{array}[{first} + {run * done * spacing + number * THREADS}]")
             done, used = done * runs, used + THREADS * len(totals)
+
+    def finish(self, kind: str, groups: Size, threads: int) -> Launch:
+        launch = super().finish(kind, groups, threads)
+        source = launch.kernel.source
+        if self.target.dialect != "opencl" or "BARRIER" not in source:
+            return launch
+        # In a kernel with barriers and an early return, PoCL sends all threads one way at a branch that ends it.
+        return replace(launch, kernel=replace(launch.kernel, source=source.removesuffix("}\n") + "  BARRIER;\n}\n"))
