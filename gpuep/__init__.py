@@ -21,6 +21,7 @@ from gpuep.errors import (
     RuntimeException,
 )
 from gpuep.hardware.device import OrtDeviceVendorId, OrtHardwareDevice, OrtHardwareDeviceType
+from gpuep.ops.custom import register_custom_op
 from gpuep.plan.pool import MemoryReport
 from gpuep.providers.api import (
     get_all_providers,
@@ -48,7 +49,7 @@ from gpuep.providers.factory import (
     OrtEpDevice,
     OrtSyncStream,
 )
-from gpuep.providers.kernels import KernelDef, KernelDefBuilder, KernelMemType, KernelRegistry, NodeInfo
+from gpuep.providers.kernels import KernelDef, KernelDefBuilder, KernelRegistry, NodeInfo
 from gpuep.providers.memory import (
     OrtAllocatorType,
     OrtDeviceMemoryType,
@@ -113,7 +114,6 @@ __all__ = [
     "InvalidProtobuf",
     "KernelDef",
     "KernelDefBuilder",
-    "KernelMemType",
     "KernelRegistry",
     "MemoryReport",
     "ModelLoadCanceled",
@@ -166,6 +166,7 @@ __all__ = [
     "memory_report",
     "preload_dlls",
     "print_debug_info",
+    "register_custom_op",
     "register_execution_provider_library",
     "release_memory",
     "set_default_logger_callback",

@@ -102,11 +102,13 @@ class DeviceArray(DeviceTensor):
         With `tracked`, that library keeps this object alive for as long as it has the memory.
         """
         self.check()
+        written, followed = self.block.written, False
         if stream is not None:
             self.acquire(stream, write=True)
-        if stream is not None and stream.lasting:
-            self._borrowers[stream.handle] = stream
-        if stream is None or not stream.lasting or not tracked:
+            # A stream that gpuep was given to compute on outlives what was computed on it.
+            if followed := stream.lasting or (written is not None and written.stream.handle == stream.handle):
+                self._borrowers[stream.handle] = stream
+        if not (followed and tracked):
             self._pool = None  # Only the driver can tell when such memory is free again.
 
     def check(self) -> None:
