@@ -10,8 +10,10 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import gpuep
+from gpuep.ops.gguf import FORMATS
 from tests.conftest import NUMPY
 from tests.support import relative_error
 
@@ -70,7 +72,7 @@ def case(name, op_type, *inputs, outputs="y", domain="com.microsoft", **attribut
     return pytest.param(node, dict(zip(node.input, inputs, strict=True)), id=f"{op_type}-{name}".strip("-"))
 
 
-def model_of(node, inputs):
+def model_of(node, inputs, opset=21):
     feed = {name: each for name, each in inputs.items() if isinstance(each, np.ndarray)}
     graph = helper.make_graph(
         [node],
@@ -82,7 +84,7 @@ def model_of(node, inputs):
         [onnx.ValueInfoProto(name=name) for name in node.output if name],
         [numpy_helper.from_array(each.array, name) for name, each in inputs.items() if isinstance(each, Weight)],
     )
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString(), feed
 
 
@@ -183,6 +185,23 @@ CASES = [
     n_bits("real-zeros", 4, 64, weight(24, 2)),
     n_bits("groups", 4, 64, None, Weight(int32(random.permutation(64) // 32))),
     n_bits("2", 2, 96),
+    *(
+        case(
+            name,
+            "MatMulBnb4",
+            real(3, 40),
+            Weight(codes(U8, 1100)),
+            steps(35),
+            K=40,
+            N=55,
+            block_size=64,
+            quant_type=kind,
+        )
+        for kind, name in enumerate(["fp4", "nf4"])
+    ),
+    case("", "CDist", real(3, 8), weight(5, 8), metric="euclidean"),
+    case("", "GridSample", real(1, 2, 4, 4), real(1, 3, 3, 2), mode="bilinear"),
+    case("", "Trilu", real(4, 5), np.array(1), upper=0),
     n_bits("8", 8, 64, Weight(codes(U8, 24, 2))),
     case(
         "int4",
@@ -467,3 +486,26 @@ def test_runs_what_the_quantiser_writes(form, tmp_path):
     expected = onnxruntime.InferenceSession(path, providers=[NUMPY]).run(None, feed)
     # A tie that rounds the other way moves a result by a step, which is 1 / 255 of its range.
     assert relative_error(run(path, feed)[0], expected[0]) < 1e-2
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_gguf_formats_match_the_reference(name):
+    elements, width, _ = FORMATS[name]
+    one = case("", "DequantizePacked", codes(U8, 80 * width), format=name, shape=[40, 2 * elements], domain="")
+    model, feed = model_of(*one.values, opset=29)
+    with np.errstate(all="ignore"):  # Random bytes make some scales infinite.
+        np.testing.assert_array_equal(run(model, feed)[0], ReferenceEvaluator(model).run(None, feed)[0])
+
+
+def test_a_growing_cache_compiles_once(monkeypatch):
+    def step(past):
+        return model_of(*grouped("", 1, past, [past + 1], *ANGLES, do_rotary=1).values)
+
+    model, feed = step(3)
+    session = gpuep.InferenceSession(model, providers=[NUMPY])
+    oracle = onnxruntime.InferenceSession(model, providers=[NUMPY])
+    session.run(None, feed)
+    monkeypatch.delattr("gpuep.ops.fused_attention.split_heads")  # Lowering again would fail.
+    for past in range(4, 12):
+        feed = step(past)[1]
+        assert max(map(relative_error, session.run(None, feed), oracle.run(None, feed))) < 2e-5

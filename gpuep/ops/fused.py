@@ -16,9 +16,15 @@ from gpuep.ops.elementwise import clamp
 from gpuep.ops.linear import gemm, matmul
 from gpuep.ops.normalization import affine, inverse_root, moments
 from gpuep.ops.registry import Context, choose, operator
+from gpuep.ops.sampling import grid_sample
+from gpuep.ops.slices import triangle
 from gpuep.ops.spatial import channels_first, channels_last
 
 MICROSOFT = "com.microsoft"
+
+# ONNX took these over later.
+operator("GridSample", domain=MICROSOFT)(grid_sample)
+operator("Trilu", domain=MICROSOFT)(triangle)
 
 
 def plus(x: Value, bias: Value | None) -> Value:
@@ -126,6 +132,13 @@ def fused_matmul(
 @operator("GemmFastGelu", domain=MICROSOFT)
 def gemm_fast_gelu(context: Context, x: Value, weights: Value, bias: Value | None = None) -> Value:
     return fast_gelu(context, matmul(context, x, weights), bias)
+
+
+@operator("CDist", domain=MICROSOFT)
+def distances(context: Context, a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
+    differences = p.reshape(a, (a.shape[0], 1, a.shape[1])) - b
+    squares = p.reshape(p.reduce("add", differences * differences, [2]), differences.shape[:2])
+    return p.apply("sqrt", squares) if choose("metric", metric, {"sqeuclidean": False, "euclidean": True}) else squares
 
 
 @operator("SkipLayerNormalization", domain=MICROSOFT)

@@ -17,7 +17,7 @@ from gpuep.ops.fused_attention import self_attention
 from gpuep.ops.integer_products import matmul_integer, product_scale
 from gpuep.ops.linear import matmul
 from gpuep.ops.normalization import trailing_axes
-from gpuep.ops.packing import UINT8, read_as, unpack_bits
+from gpuep.ops.packing import UINT8, look_up, read_as, unpack_bits
 from gpuep.ops.quantization import as_real, dequantize, dequantize_blocks, dynamic_quantize_linear, quantize, to_codes
 from gpuep.ops.registry import Context, operator
 from gpuep.ops.spatial import channels_first, channels_last
@@ -155,6 +155,34 @@ def matmul_n_bits(
     else:
         weights = p.narrow(dequantize_blocks(codes, scales, zeros, 1, block_size), 1, 0, K)
     return plus(matmul(context, a, p.transpose(p.cast(weights, a.dtype), (1, 0))), bias)
+
+
+_FLOAT4 = [sign * size / 12 for sign in (1, -1) for size in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
+# Quantiles of the normal distribution.
+_NORMAL4 = (
+    *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+)
+
+
+@operator("MatMulBnb4", domain=MICROSOFT)
+def matmul_four_bit_floats(
+    context: Context,
+    a: Value,
+    b: Value,
+    peaks: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    high_first = p.narrow(p.reshape(unpack_bits(b, 4), (-1, 2)), 1, 1, 2, -1)
+    fractions = look_up(_NORMAL4 if quant_type else _FLOAT4, p.narrow(p.reshape(high_first, (-1,)), 0, 0, N * K))
+    weights = p.reshape(p.cast(dequantize_blocks(fractions, peaks, None, 0, block_size), a.dtype), (N, K))
+    return matmul(context, a, p.transpose(weights, (1, 0)) if transB else weights)
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT)

@@ -145,6 +145,8 @@ def lp_normalization(context: Context, x: Value, *, axis: int = -1, **attributes
 def local_response_normalization(
     context: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
+    if x.size == 0:
+        return x
     x = channels_last(x)
     squares = p.reshape(x * x, (product(x.shape[:-1]), x.shape[-1], 1))
     windows = p.window(p.pad(squares, (0, (size - 1) // 2, 0), (0, size // 2, 0)), (size,), (1,), (1,))

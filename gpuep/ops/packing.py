@@ -1,16 +1,15 @@
 """Small unsigned codes packed into words, least significant bits first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from gpuep import errors
 from gpuep.errors import InvalidArgument
 from gpuep.ir import primitives as p
-from gpuep.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType
+from gpuep.ir.dtypes import FLOAT32, INT32, INT64, DType
 from gpuep.ir.graph import Value
 from gpuep.ir.guards import equal, hint, hints
-from gpuep.ir.sizes import Size, ceil_divide, product
+from gpuep.ir.sizes import Size, ceil_divide
 from gpuep.ops.casts import element_type
 from gpuep.ops.registry import Context, operator
 
@@ -31,14 +30,15 @@ def in_groups(x: Value, axis: int, size: Size) -> Value:
     return p.reshape(padded, p.with_size(x.shape, axis, groups, size))
 
 
-def _from_digits(x: Value, radix: int, count: int, dtype: DType) -> Value:
+def from_digits(x: Value, radix: int, count: int, dtype: DType) -> Value:
     """Each `count` digits of the last axis as one number."""
     powers = x.builder.constant([radix**place for place in range(count)], dtype)
     numbers = p.reduce("add", p.cast(in_groups(x, -1, count), dtype) * powers, [-1])
     return p.reshape(numbers, numbers.shape[:-1])
 
 
-def _to_digits(x: Value, radix: int, count: int) -> Value:
+def to_digits(x: Value, radix: int, count: int) -> Value:
+    """Each number of the last axis as `count` digits."""
     numbers, bits = p.reshape(x, (*x.shape, 1)), radix.bit_length() - 1
     if radix == 2**bits:
         shifts = p.cast(p.iota(x.builder, count) * bits, x.dtype)
@@ -51,16 +51,20 @@ def _to_digits(x: Value, radix: int, count: int) -> Value:
 
 def pack_bits(codes: Value, bits: int) -> Value:
     """Codes of 1, 2, 4 or 8 bits as bytes, along the last axis."""
-    return _from_digits(codes, 2**bits, 8 // bits, UINT8)
+    return from_digits(codes, 2**bits, 8 // bits, UINT8)
 
 
 def unpack_bits(words: Value, bits: int) -> Value:
     """All the whole codes in the bytes of the last axis, as int32."""
     words = read_as(words, INT32)
     if 8 % bits == 0:
-        return words if bits == 8 else _to_digits(words, 2**bits, 8 // bits)
-    stream = _to_digits(words, 2, 8)
-    return _from_digits(p.narrow(stream, -1, 0, stream.shape[-1] // bits * bits), 2, bits, INT32)
+        return words if bits == 8 else to_digits(words, 2**bits, 8 // bits)
+    stream = to_digits(words, 2, 8)
+    return from_digits(p.narrow(stream, -1, 0, stream.shape[-1] // bits * bits), 2, bits, INT32)
+
+
+def look_up(table: Sequence[float], codes: Value) -> Value:
+    return p.gather(codes.builder.constant(table, FLOAT32), [codes])
 
 
 def _grouping(bits: int, radix: int, group_size: int) -> tuple[int, int, int]:
@@ -84,9 +88,9 @@ def pack(
     output_type: int = 2,
 ) -> Value:
     radix, group_size, width = _grouping(bits, radix, group_size)
-    stream = _to_digits(_from_digits(p.move_axis(x, axis, -1), radix, group_size, INT64), 2, width)
+    stream = to_digits(from_digits(p.move_axis(x, axis, -1), radix, group_size, INT64), 2, width)
     dtype = element_type(output_type)
-    return p.move_axis(_from_digits(stream, 2, 8 * dtype.itemsize, dtype), -1, axis)
+    return p.move_axis(from_digits(stream, 2, 8 * dtype.itemsize, dtype), -1, axis)
 
 
 @operator("Unpack")
@@ -100,76 +104,8 @@ def unpack(
     if not equal(words.shape[-1], ceil_divide(groups * width, word)):
         raise InvalidArgument(f"axis {axis} of shape {hints(x.shape)} does not hold {hint(length)} codes")
     if word % width == 0:
-        numbers = _to_digits(words, 2**width, word // width)
+        numbers = to_digits(words, 2**width, word // width)
     else:
-        numbers = _from_digits(p.narrow(_to_digits(words, 2, word), -1, 0, groups * width), 2, width, INT64)
-    codes = _to_digits(numbers, radix, group_size) if group_size > 1 else numbers
+        numbers = from_digits(p.narrow(to_digits(words, 2, word), -1, 0, groups * width), 2, width, INT64)
+    codes = to_digits(numbers, radix, group_size) if group_size > 1 else numbers
     return p.move_axis(p.cast(p.narrow(codes, -1, 0, length), UINT8), -1, axis)
-
-
-class _Blocks:
-    """The fields of GGUF blocks, by their offsets in bytes. Each is [blocks, elements]."""
-
-    def __init__(self, data: Value) -> None:
-        self.data = data
-
-    def bytes(self, start: int, count: int) -> Value:
-        return read_as(p.narrow(self.data, 1, start, count), INT32)
-
-    def signed(self, start: int, count: int) -> Value:
-        return p.apply("xor", self.bytes(start, count), 128) - 128
-
-    def half(self, start: int) -> Value:
-        bits = _from_digits(p.narrow(self.data, 1, start, 2), 256, 2, np.dtype(np.uint16))
-        return read_as(p.bitcast(bits, FLOAT16), FLOAT32)
-
-    def nibbles(self, start: int) -> Value:
-        """The low halves of 16 bytes, and then the high ones."""
-        pairs = p.reshape(_to_digits(self.bytes(start, 16), 16, 2), (self.data.shape[0], 16, 2))
-        return p.reshape(p.move_axis(pairs, 2, 1), (self.data.shape[0], 32))
-
-    def five_bits(self, start: int) -> Value:
-        return _to_digits(self.bytes(start, 4), 2, 8) * 16 + self.nibbles(start + 4)
-
-    def look_up(self, table: Sequence[float], codes: Value) -> Value:
-        return p.gather(self.data.builder.constant(table, FLOAT32), [codes])
-
-
-def _real(codes: Value) -> Value:
-    return p.cast(codes, FLOAT32)
-
-
-_NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_DOUBLED_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-_HALVED_POWERS = [2.0 ** (exponent - 128) for exponent in range(256)]
-_BLOCK_ELEMENTS = 32
-# The bytes in a block, and how to decode it.
-_FORMATS: dict[str, tuple[int, Callable[[_Blocks], Value]]] = {
-    "gguf:q4_0": (18, lambda block: block.half(0) * _real(block.nibbles(2) - 8)),
-    "gguf:q4_1": (20, lambda block: block.half(0) * _real(block.nibbles(4)) + block.half(2)),
-    "gguf:q5_0": (22, lambda block: block.half(0) * _real(block.five_bits(2) - 16)),
-    "gguf:q5_1": (24, lambda block: block.half(0) * _real(block.five_bits(4)) + block.half(2)),
-    "gguf:q8_0": (34, lambda block: block.half(0) * _real(block.signed(2, 32))),
-    "gguf:q8_1": (36, lambda block: block.half(0) * _real(block.signed(4, 32))),
-    "gguf:iq4_nl": (18, lambda block: block.half(0) * block.look_up(_NON_LINEAR, block.nibbles(2))),
-    "gguf:mxfp4": (
-        17,
-        lambda block: (
-            block.look_up(_HALVED_POWERS, block.bytes(0, 1)) * block.look_up(_DOUBLED_FLOAT4, block.nibbles(1))
-        ),
-    ),
-}
-
-
-@operator("DequantizePacked")
-def dequantize_packed(context: Context, x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Value:
-    dtype = element_type(output_dtype)
-    if x.size == 0 and product(shape) == 0:
-        return p.full(context.builder, shape, 0, dtype)
-    if format not in _FORMATS:
-        raise errors.NotImplemented(f"gpuep decodes {', '.join(_FORMATS)}, but not {format!r}")
-    width, decode = _FORMATS[format]
-    count = product(shape) // _BLOCK_ELEMENTS
-    if shape[-1] % _BLOCK_ELEMENTS or not equal(x.size, count * width):
-        raise InvalidArgument(f"{hint(x.size)} bytes of {format} do not make a tensor of shape {list(shape)}")
-    return p.cast(p.reshape(decode(_Blocks(p.reshape(x, (count, width)))), shape), dtype)
