@@ -80,3 +80,37 @@ def test_quantised_weights_are_widened_inside_the_product(provider, axis, transp
     (plan,) = session.explain().plans
     assert len(plan.launches) == 1
     assert plan.weight_bytes < 2 * stored.size
+
+
+EDGES = [0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, np.pi, 1e-30, -1e-30, 3e38, -3e38, np.inf, -np.inf, np.nan]
+
+
+@pytest.mark.parametrize(
+    ("operator", "function"),
+    [
+        *((name, getattr(np, name.lower())) for name in ("Log", "Exp", "Sin", "Cos", "Tan", "Atan", "Asin", "Acos")),
+        ("Round", np.rint),
+        ("Pow", np.power),
+        ("Softplus", lambda x: np.logaddexp(x, 0)),
+        ("Elu", lambda x: np.where(x < 0, np.expm1(x), x)),
+    ],
+)
+def test_functions_hold_their_precision_over_all_floats(provider, operator, function):
+    patterns = integers(np.uint32, 20000).view(np.float32)
+    inputs = [np.concatenate([EDGES, patterns[~(np.abs(patterns) < 1e-37)], normal(20000) * 4], dtype=np.float32)]
+    if operator == "Pow":
+        bases, exponents = np.meshgrid(EDGES, EDGES)
+        inputs = [np.append(bases, inputs[0]), np.append(exponents, normal(inputs[0].size) * 9)]
+        inputs = [each.astype(np.float32) for each in inputs]
+    model, feed = node_model(operator, inputs)
+    with np.errstate(all="ignore"):
+        expected = function(*(each.astype(np.float64) for each in inputs)).astype(np.float32)
+    np.testing.assert_allclose(session_on(provider, model).run(None, feed)[0], expected, rtol=1e-6, atol=1e-37)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"), [((70, 45), (1, 0)), ((3, 50, 41), (1, 2, 0)), ((50, 2, 41, 2), (1, 3, 0, 2))]
+)
+def test_transposes(provider, shape, order):
+    model, feed = node_model("Transpose", [normal(*shape)], perm=order)
+    assert_same(session_on(provider, model).run(None, feed), [feed["input0"].transpose(order)], 0)

@@ -21,12 +21,16 @@ _LINE = 16  # Counters in a cache line. Each has a line to itself.
 _HEAD = """
 #undef KERNEL
 #undef GROUP
-#define KERNEL(threads) static __attribute__((noinline)) void
-#ifdef __x86_64__
-#define PAUSE __builtin_ia32_pause()
-#else
-#define PAUSE
+// Unless told otherwise, LLVM splits the vectors of AVX-512 in two.
+#define KERNEL(threads) static __attribute__((noinline, min_vector_width(512))) void
+FUNCTION void rest(long turn) {
+#if defined(__x86_64__) && defined(__linux__)
+  // After a long wait the awaited thread may be in need of this very core, so call sched_yield.
+  long call = 24;
+  if (turn < 500) __builtin_ia32_pause();
+  else __asm__ volatile("syscall" : "+a"(call) : : "rcx", "r11", "memory");
 #endif
+}
 """
 # `table` points at the sizes and the status, then has each step's kernel, group count and place of its addresses.
 # `counters` has, for each step, the groups that are done and then those that are taken from each worker's part.
@@ -55,7 +59,7 @@ void chain(GLOBAL const i64* table, volatile GLOBAL int* counters, int first_ste
       mem_fence(CLK_GLOBAL_MEM_FENCE);
       if (count) atomic_add(done, count);
     }}
-    while (*done < groups) PAUSE;
+    for (long turn = 0; *done < groups; turn++) rest(turn);
     mem_fence(CLK_GLOBAL_MEM_FENCE);
   }}
   // The last one to leave clears the counters for the next run.

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
 
+from gpuep.codegen.cpu_axes import FAR, Body, access_costs, best_axis, first_linear_axis
 from gpuep.codegen.cpu_tile import NO_UNROLL
 from gpuep.codegen.rows import Rows, combine, identity
 from gpuep.codegen.scalars import register_type
@@ -15,13 +15,14 @@ from gpuep.codegen.writer import Assembly, Writer
 from gpuep.ir.fuse import Group
 from gpuep.ir.graph import Value
 from gpuep.ir.guards import hint, hints, less
-from gpuep.ir.indexing import Index, unflatten, variable
-from gpuep.ir.sizes import Shape, Size, ceil_divide, minimum, of, product, symbols
+from gpuep.ir.indexing import Index, flatten, unflatten, variable
+from gpuep.ir.sizes import Shape, Size, ceil_divide, minimum, product
 from gpuep.plan.steps import Launch
 
 _GROUPS_PER_UNIT = 32  # Enough for the cores to finish together.
 _TINY = 4096  # Elements that are not worth waking a second thread for.
 _CHUNK = 1024
+_TILE = 32
 _MOST_UNROLLED = 16
 _LONGEST_KEPT_ROW = 8192
 
@@ -40,18 +41,6 @@ def share(writer: Writer, count: Size, groups: int) -> Iterator[Size]:
         yield task
 
 
-def _first_linear_axis(writer: Writer, shape: Shape, body: Callable[[Writer, Index], object]) -> int:
-    """From which axis on one loop can cover the shape with no division by its variable."""
-    last = max((axis for axis, size in enumerate(shape) if size != 1), default=0)
-    for axis in range(last):
-        trial = Writer(replace(writer.assembly, faults=[]), writer.group)
-        outer = tuple(variable(f"outer{each}", size) for each, size in enumerate(shape[:axis]))
-        body(trial, (*outer, *unflatten(variable("inner", product(shape[axis:])), shape[axis:])))
-        if not any(symbol.text == "inner" for atom in trial.operations for symbol in symbols(of(atom))):
-            return axis
-    return last
-
-
 @contextmanager
 def chunks(writer: Writer, outer: Shape, length: Size, chunk: int, groups: int) -> Iterator[tuple[Index, str, str]]:
     """Tasks of an outer index and a range of the inner one."""
@@ -62,19 +51,59 @@ def chunks(writer: Writer, outer: Shape, length: Size, chunk: int, groups: int) 
 
 
 def pointwise(assembly: Assembly, group: Group) -> Launch:
-    writer, shape = Writer(assembly, group), group.domain
-    axis = _first_linear_axis(writer, shape, Writer.store_root)
-    length, groups = product(shape[axis:]), group_count(writer, product(shape))
+    writer, root = Writer(assembly, group), group.root
+    groups = group_count(writer, root.size)
+    if root.primitive != "concat":
+        _each_element(writer, group.domain, Writer.store_root, groups)
+        return writer.finish("pointwise", groups, 1)
+    # Each part has loops of its own, which spares every element the choice.
+    axis, start = root.attributes["axis"], 0
+    for part in root.inputs:
+
+        def copy(writer: Writer, index: Index, part: Value = part, start: Size = start) -> None:
+            place = flatten((*index[:axis], index[axis] + start, *index[axis + 1 :]), root.shape)
+            writer.store(assembly.buffers[root], place, writer.read(part, index))
+
+        with writer.block():
+            _each_element(writer, part.shape, copy, groups)
+        start += part.shape[axis]
+    return writer.finish("concat", groups, 1)
+
+
+def _each_element(writer: Writer, shape: Shape, body: Body, groups: int) -> None:
+    axis = first_linear_axis(writer, shape, body)
+    shape, merged = (*shape[:axis], product(shape[axis:])), shape[axis:]
+
+    def merged_body(writer: Writer, index: Index) -> None:
+        body(writer, (*index[:axis], *unflatten(index[axis], merged)))
+
+    costs = access_costs(writer, shape, merged_body) if axis else {}
+    inner = best_axis(writer, costs, shape) if costs else axis
+    # Where some tensor is stored along another axis, a task is a tile, so that each cache line is used whole.
+    partner = min((each for each in costs if each != inner), key=costs.__getitem__, default=None)
+    is_tiled = partner is not None and costs[inner] > 2 and costs[partner] < FAR
+    partner, height = (partner, _TILE) if is_tiled else (None, 1)
+    outer = [
+        1 if each == inner else ceil_divide(size, height) if each == partner else size
+        for each, size in enumerate(shape)
+    ]
     with (
-        chunks(writer, shape[:axis], length, _CHUNK, groups) as (outer, start, stop),
-        writer.loop("inner", length, start, stop, pragma="VECTORIZE") as inner,
+        chunks(writer, tuple(outer), shape[inner], _TILE if is_tiled else _CHUNK, groups) as (task, start, stop),
+        ExitStack() as loops,
     ):
-        writer.store_root((*outer, *unflatten(inner, shape[axis:])))
-    return writer.finish("pointwise", groups, 1)
+        index = list(task)
+        if partner is not None:
+            first, size = task[partner] * height, shape[partner]
+            bounds = writer.index(first), writer.index(minimum(first + height, size))
+            index[partner] = loops.enter_context(writer.loop("across", size, *bounds, pragma=NO_UNROLL))
+        index[inner] = loops.enter_context(writer.loop("inner", shape[inner], start, stop, pragma="VECTORIZE"))
+        merged_body(writer, tuple(index))
 
 
 def reduction(assembly: Assembly, group: Group) -> Launch:
-    writer, rows = Writer(assembly, group), Rows(group)
+    writer, shape = Writer(assembly, group), Rows(group).shape
+    costs = access_costs(writer, shape, lambda trial, index: trial.read(group.reductions[0].inputs[0], index))
+    rows = Rows(group, best_axis(writer, costs, shape))
     groups = group_count(writer, product(rows.shape))
     if rows.contiguous:
         _along_rows(writer, rows, groups)
@@ -94,7 +123,7 @@ def _along_rows(writer: Writer, rows: Rows, groups: int) -> None:
         outer = tuple(variable(f"kept{axis}", size) for axis, size in enumerate(rows.kept))
         trial.read(rows.group.reductions[0].inputs[0], rows.index(outer, reduced))
 
-    axis = _first_linear_axis(writer, rows.reduced, read_first)
+    axis = first_linear_axis(writer, rows.reduced, read_first)
     inner_length = product(rows.reduced[axis:])
 
     # A few runs are added up side by side, since a sum across the lanes ends each vectorised loop.

@@ -249,7 +249,7 @@ class Kernel:
         """A loop over the columns of a panel that exist."""
         width, columns = self.tile.columns, self.problem.columns
         stop = None if columns % width == 0 else f"least({width}, {writer.index(columns - first_column)})"
-        return writer.loop("lane", width, stop=stop, pragma="VECTORIZE")
+        return writer.loop("lane", width, stop=stop, pragma="VECTORIZE_SHORT" if stop else "VECTORIZE")
 
     def finish(self, writer: Writer, batch: Index, first_column: Size) -> None:
         tile = self.tile

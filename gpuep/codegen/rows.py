@@ -11,19 +11,22 @@ from gpuep.ir.sizes import Shape
 class Rows:
     """A group's shape, split into the axes that are kept and those that are reduced."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, innermost: int | None = None) -> None:
+        """`innermost` is an axis to take as the last, for a tensor that is stored in another order than its shape's."""
         assert group.rows is not None
         self.group = group
         self.shape, self.axes = group.rows
-        self.kept: Shape = tuple(size for axis, size in enumerate(self.shape) if axis not in self.axes)
-        self.reduced: Shape = tuple(self.shape[axis] for axis in self.axes)
+        self._order = sorted(range(len(self.shape)), key=lambda axis: axis == innermost)
+        self.kept: Shape = tuple(self.shape[axis] for axis in self._order if axis not in self.axes)
+        self.reduced: Shape = tuple(self.shape[axis] for axis in self._order if axis in self.axes)
         self.spreads = group.domain == self.shape  # Whether the root has an element for each one of a row.
         # Whether neighbours in memory are in one row, and not in neighbouring rows.
-        self.contiguous = all(size == 1 for size in self.shape[self.axes[-1] + 1 :])
+        self.contiguous = [axis for axis in self._order if self.shape[axis] != 1][-1] in self.axes
 
     def index(self, kept: Index, reduced: Index | None = None) -> Index:
         outer, inner = iter(kept), iter(reduced or (0,) * len(self.axes))
-        return tuple(next(inner if axis in self.axes else outer) for axis in range(len(self.shape)))
+        places = {axis: next(inner if axis in self.axes else outer) for axis in self._order}
+        return tuple(places[axis] for axis in range(len(self.shape)))
 
     def is_read_again(self, reduction: Value) -> bool:
         """Whether a later pass over the row needs what this reduction takes in, at the same index."""

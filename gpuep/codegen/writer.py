@@ -18,6 +18,7 @@ from gpuep.ir.indexing import SIMPLE_VIEWS, Index, flatten, inside_padding, sour
 from gpuep.ir.sizes import Atom, Size, Symbol
 from gpuep.plan.steps import Buffer, Kernel, Launch
 
+_SHORT_LOOP = 256
 _LONGEST_INDEX = 400  # Characters. A longer one gets a name, since chains of views would double it at each step.
 
 
@@ -35,6 +36,7 @@ class Writer:
     def __init__(self, assembly: Assembly, group: Group) -> None:
         self.assembly, self.group, self.target = assembly, group, assembly.target
         self.operations: set[Atom] = set()  # The divisions and the like that indices needed.
+        self.accesses: list[tuple[Buffer, Size]] = []
         self._lines: list[str] = []
         self._scopes: list[dict[Any, str]] = [{}]
         self._pointers: dict[Buffer, str] = {}
@@ -65,6 +67,13 @@ class Writer:
         """A loop whose variable stays below `limit`, which is also where it stops unless told otherwise."""
         name = self.name(stem)
         head = f"for (index_t {name} = {start}; {name} < {stop or self.index(limit)}; {name} += {step})"
+        if (
+            pragma == "VECTORIZE"
+            and isinstance(limit, int)
+            and limit < _SHORT_LOOP
+            and limit % self.target.vector_width
+        ):
+            pragma = "VECTORIZE_SHORT"
         if pragma:
             self.line(pragma)
         with self.block(head):
@@ -127,9 +136,11 @@ class Writer:
         return self._pointers.setdefault(buffer, f"buffer{len(self._pointers)}")
 
     def load(self, buffer: Buffer, offset: Size) -> str:
+        self.accesses.append((buffer, offset))
         return self.assign(scalars.load(self.pointer(buffer), self.index(offset), buffer.dtype), buffer.dtype)
 
     def store(self, buffer: Buffer, offset: Size, element: str) -> None:
+        self.accesses.append((buffer, offset))
         self.line(scalars.store(self.pointer(buffer, written=True), self.index(offset), element, buffer.dtype))
 
     def bind(self, value: Value, element: str) -> None:
