@@ -114,3 +114,8 @@ def test_functions_hold_their_precision_over_all_floats(provider, operator, func
 def test_transposes(provider, shape, order):
     model, feed = node_model("Transpose", [normal(*shape)], perm=order)
     assert_same(session_on(provider, model).run(None, feed), [feed["input0"].transpose(order)], 0)
+
+
+def test_a_large_transposed_read_does_not_overflow(provider):
+    model, feed = node_model("LRN", [normal(1, 64, 224, 224)], size=5)
+    assert_same(session_on(provider, model).run(None, feed), oracle(model).run(None, feed))

@@ -65,7 +65,7 @@ def fuse(
     stored: Iterable[Value], outputs: Sequence[Value], operands: Callable[[Value], Sequence[Value]]
 ) -> list[Group]:
     """The kernels, in order. `operands` gives what a value's kernel reads, and `stored` what must be in memory."""
-    order = topological(outputs, is_weight, operands)
+    order = topological(map(without_reshape, outputs), is_weight, operands)
     order = [value for value in order if value.primitive != "input" and not is_weight(value)]
     required = {without_reshape(value) for value in (*stored, *outputs)}
     homes = _find_homes(order)

@@ -18,6 +18,7 @@ from gpuep.ir.sizes import (
     product,
     substitute,
     symbols,
+    terms_of,
     total,
 )
 
@@ -40,7 +41,17 @@ def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
         is_remainder = isinstance(atom, Operation) and atom.name == "%"
         return atom.left - atom.left // atom.right * atom.right if is_remainder else of(atom)  # type: ignore[union-attr]
 
-    return min(offset, map_atoms(offset, expand), key=lambda size: sum(isinstance(a, Operation) for a in atoms(size)))
+    def operations(size: Size) -> int:
+        return sum(isinstance(atom, Operation) for atom in atoms(size))
+
+    def subtractions(size: Size) -> int:
+        return sum(coefficient < 0 for monomial, coefficient in terms_of(size) if monomial)
+
+    # A quotient that does not cancel leaves a difference of huge terms, which would overflow in a kernel.
+    joined = map_atoms(offset, expand)
+    return (
+        joined if operations(joined) < operations(offset) and subtractions(joined) <= subtractions(offset) else offset
+    )
 
 
 def unflatten(offset: Size, shape: Sequence[Size]) -> Index:

@@ -41,7 +41,7 @@ def _transpose(value: Value) -> Value | None:
     moved = [axis for axis in order if source.shape[axis] != 1]
     if moved == sorted(moved):
         return add("reshape", (source,), value.shape, value.dtype)
-    if source.primitive == "transpose":
+    if source.primitive == "transpose" and not value.attributes.get("at_run_time"):
         combined = tuple(source.attributes["order"][axis] for axis in order)
         return add("transpose", source.inputs, value.shape, value.dtype, order=combined)
     if source.primitive == "broadcast":
