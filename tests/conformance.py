@@ -26,7 +26,7 @@ def is_numeric(case):
 
 
 def share(part, whole):
-    return f"{len(part)} of {len(whole)} ({len(part) / max(len(whole), 1):.1%})"
+    return f"{len(part)} of {len(whole)} ({len(part) / max(len(whole), 1):.2%})"
 
 
 def compile_for_cuda(cases):

@@ -28,7 +28,9 @@ def _gelu_tanh_slope(_: Value, x: Value) -> Value:
 
 # For each operand, the slope as a function of the result and the operands. A tie goes to the second operand.
 _SLOPES: dict[str, Sequence[Callable[..., Operand]]] = {
-    **{name: [lambda *_: 0] for name in ("floor", "ceil", "rint")},
+    "floor": [lambda *_: 0],
+    "ceil": [lambda *_: 0],
+    "rint": [lambda *_: 0],
     "add": [lambda *_: 1, lambda *_: 1],
     "subtract": [lambda *_: 1, lambda *_: -1],
     "multiply": [lambda y, a, b: b, lambda y, a, b: a],
@@ -100,8 +102,8 @@ def _pull_back(value: Value, position: int, gradient: Value) -> Value:
     match value.primitive, settings.get("function"):
         case "elementwise", "where":
             return p.apply("where", value.inputs[0], *((gradient, 0) if position == 1 else (0, gradient)))
-        case "elementwise", function:
-            return gradient * _SLOPES[function][position](value, *value.inputs)
+        case "elementwise", _:
+            return gradient * _SLOPES[value.operation][position](value, *value.inputs)
         case "cast" | "reshape", _:
             return p.reshape(gradient, x.shape)
         case "transpose", _:

@@ -19,6 +19,7 @@ from gpuep.ir.graph import Value, topological
 from gpuep.ir.sizes import Expression, Size
 
 Integers = tuple[int, ...]
+Subscript = tuple[Any, ...]
 
 
 def index_fault(value: Value) -> str:
@@ -34,7 +35,9 @@ def _elementwise(*operands: Array, function: str, dtype: DType, **_: Any) -> Arr
 
 
 def _slice(x: Array, *, starts: Integers, steps: Integers, shape: Integers, **_: Any) -> Array:
-    return x[(*map(slice, starts, [None] * x.ndim, steps), ...)][(*map(slice, shape), ...)]
+    onward: Subscript = (*map(slice, starts, [None] * x.ndim, steps), ...)
+    kept: Subscript = (*map(slice, shape), ...)
+    return x[onward][kept]
 
 
 def _pad(x: Array, *, before: Integers, shape: Integers, fill: float = 0, **_: Any) -> Array:
@@ -51,12 +54,13 @@ def _window(x: Array, *, strides: Integers, dilations: Integers, shape: Integers
 
 
 def _gather(x: Array, *indices: Array, axis: int, **_: Any) -> Array:
-    return x[(*[slice(None)] * axis, *indices, ...)]
+    places: Subscript = (*[slice(None)] * axis, *indices, ...)
+    return x[places]
 
 
 def _scatter(x: Array, updates: Array, *indices: Array, axis: int, function: str | None, **_: Any) -> Array:
     result = _wide(x).copy()
-    places = (*[slice(None)] * axis, *indices)
+    places: Subscript = (*[slice(None)] * axis, *indices)
     if function is None:
         result[places] = _wide(updates)
     else:
@@ -76,7 +80,8 @@ def _sort_order(x: Array, *, descending: bool, shape: Integers, **_: Any) -> Arr
     if not descending:
         return np.argsort(_wide(x), stable=True)[..., : shape[-1]]
     # Reversed on the way in and on the way out, equal elements keep their order.
-    return x.shape[-1] - 1 - np.argsort(_wide(x)[..., ::-1], stable=True)[..., ::-1][..., : shape[-1]]
+    order: Array = x.shape[-1] - 1 - np.argsort(_wide(x)[..., ::-1], stable=True)[..., ::-1][..., : shape[-1]]
+    return order
 
 
 def _recurrence(

@@ -1,6 +1,6 @@
 """Operators that keep a part of a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from gpuep.errors import InvalidArgument
@@ -87,7 +87,7 @@ def split(
         sizes = [*[part] * (count - 1), size - part * (count - 1) if num_outputs else part]
     if len(sizes) != count or num_outputs not in (None, count) or not guards.equal(total(sizes), size):
         raise InvalidArgument(f"cannot split {guards.hint(size)} elements into {count} parts of {guards.hints(sizes)}")
-    starts = accumulate(sizes, lambda start, length: start + length, initial=0)
+    starts: Iterable[Size] = accumulate(sizes, lambda start, length: start + length, initial=0)
     return [p.narrow(x, axis, start, length) for start, length in zip(starts, sizes, strict=False)]
 
 
