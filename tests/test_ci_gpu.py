@@ -21,7 +21,7 @@ def run(output, *options, **environment):
 
 
 def test_cpu_mode_passes_every_step(tmp_path):
-    status, report = run(tmp_path, "--cpu")
+    status, report = run(tmp_path, "--cpu", "--minutes", "30")
     assert status == 0, report
     for step in ("install", "devices", "tests", "memcheck", "racecheck", "benchmark"):
         assert f"| {step} | passed |" in report

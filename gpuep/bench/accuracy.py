@@ -19,6 +19,8 @@ def tolerance_for(precision: str, results: Any = ()) -> float:
 
 def relative_error(actual: Any, expected: Any) -> float:
     """|actual - expected| / |expected|; for lists and maps, the worst. Infinite if shapes, text or NaNs differ."""
+    if actual is None or expected is None:  # An optional with no value.
+        return 0.0 if actual is expected else math.inf
     if isinstance(expected, Mapping):
         if not isinstance(actual, Mapping) or actual.keys() != expected.keys():
             return math.inf

@@ -5,7 +5,7 @@ that kernel's definition, so no tensor has to exist in both programs under the s
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any
@@ -141,15 +141,15 @@ class _Checker:
         self._decompose = cache(decompose)
 
     def inspect(self, value: Value, array: Array, span: Span | None) -> None:
-        if value in self._actual or (span is None and self._has_computed):  # Another plan, or a loop's next turn.
+        if value in self._exact or (span is None and self._has_computed):  # Another plan, or a loop's next turn.
             self._actual, self._exact = {}, {}
         self._has_computed = span is not None
-        if span is None:
+        if span is None or any(each.primitive == "custom" for each in span.values):  # A plugin's has no definition.
             self._actual[value] = self._exact[value] = array
             return
         own_error, _ = self._check(value, array, self._actual, span.sizes)
         error, self._exact[value] = self._check(value, array, self._exact, span.sizes)
-        self._actual[value] = array
+        self._actual = dict(_revealed(value, array, span.sizes)) | self._actual | {value: array}
         nodes = tuple(ranked_nodes(span.values, span.nodes, span.sizes))
         allowed = tolerance_for(self._precision, [array]) if self._tolerance is None else self._tolerance
         self.kernels.append(KernelError(len(self.kernels) + 1, span.name, nodes, error, own_error, error <= allowed))
@@ -183,6 +183,22 @@ class _Checker:
                 wide = replace(value, dtype=FLOAT32) if widens else value
                 arrays[value] = prepare(wide, lambda size: concrete((size,), sizes)[0])(*inputs)
         return arrays[root]
+
+
+def _revealed(value: Value, array: Array, sizes: Mapping[str, int]) -> Iterator[tuple[Value, Array]]:
+    """A stored value, and those that it is a mere rearrangement of: a later kernel's definition may read those."""
+    yield value, array
+    source = value.inputs[0] if value.inputs else value
+    shape = concrete(source.shape, sizes)
+    if value.primitive == "reshape" or (
+        value.primitive == "cast" and source.dtype in HALVES and value.dtype == FLOAT32
+    ):
+        yield from _revealed(source, array.reshape(shape), sizes)
+    elif value.primitive == "transpose":
+        yield from _revealed(source, array.transpose(np.argsort(value.attributes["order"])), sizes)
+    elif value.primitive == "pad":
+        starts = concrete(value.attributes["before"], sizes)
+        yield from _revealed(source, array[tuple(map(slice, starts, np.add(starts, shape)))], sizes)
 
 
 def _run_onnxruntime(model: peers.Source, feed: Feed) -> list[Any]:
