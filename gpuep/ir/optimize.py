@@ -13,6 +13,7 @@ from gpuep.ir.passes.norms import find_norm
 from gpuep.ir.passes.padding import fold_padding
 from gpuep.ir.passes.powers import expand_power
 from gpuep.ir.passes.precision import lower_precision
+from gpuep.ir.passes.slices import pick_part
 from gpuep.ir.passes.softmax import find_softmax
 from gpuep.ir.rewrite import rewrite
 
@@ -20,6 +21,6 @@ from gpuep.ir.rewrite import rewrite
 def optimize(graph: Graph, precision: str) -> Graph:
     with debug.timed("rewriting"):
         graph = rewrite(graph, expand_power, fold_padding, drop_certain_comparison, find_softmax, find_log_softmax)
-        graph = rewrite(graph, find_attention, find_norm, find_gelu)
+        graph = rewrite(graph, find_attention, find_norm, find_gelu, pick_part)
         graph = rewrite(keep_channels_last(graph), fold_affine)
         return lower_precision(merge_matmuls(graph), precision)
