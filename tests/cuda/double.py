@@ -32,6 +32,7 @@ def install(monkeypatch):
         return compiler.Binary(source.encode(), dict.fromkeys(names, 1), dict.fromkeys(names, 0))
 
     card = Card()
+    card.loaders = {"library": cublaslt.library, "frontend": cudnn_graphs.frontend}
     card.cublaslt = libraries.CublasLt(card, cublaslt.library())
     card.cudnn = libraries.Cudnn(card, cudnn_graphs.frontend())
     computer = drivers.Computer([drivers.Card("test double", bus=0xD0, capability=(9, 0), units=132)])
