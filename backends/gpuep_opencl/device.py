@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import mmap
+import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
@@ -18,6 +21,7 @@ from gpuep.ir.dtypes import Array, DType
 from gpuep.plan.array import DeviceArray
 from gpuep.plan.device import Block, Device, Event, Stream
 from gpuep.plan.memory import ALIGNMENT
+from gpuep.plan.pool import in_flight
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -136,6 +140,13 @@ class OpenCLDevice(Device):
             coherent = False
         self.unified = coherent and bool(device.type & cl.device_type.CPU)
         self._mapping_queue = cl.CommandQueue(context, device)
+        atexit.register(self._finish, os.getpid())
+
+    def _finish(self, process: int) -> None:
+        """Otherwise the interpreter would free memory under kernels that nobody has waited for."""
+        if process == os.getpid():
+            with suppress(EPFail):
+                in_flight(self).drain()
 
     @driver_call
     def allocate(self, size: int, pinned: bool = False) -> Block:

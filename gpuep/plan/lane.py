@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gpuep.ir.dtypes import INT32, INT64, Array
-from gpuep.plan.array import DeviceArray, Verdict, as_bytes, refuse_capture
+from gpuep.plan.array import DeviceArray, Verdict, as_bytes
 from gpuep.plan.device import Block, Event, Frame, Launcher, Stream
 from gpuep.plan.memory import ALIGNMENT, MOST_LAYOUTS, Layout, aligned, bucket
 from gpuep.plan.pool import Pool, in_flight
@@ -58,8 +58,8 @@ class _Seat:
 class Lane:
     """One thread uses it at a time."""
 
-    def __init__(self, pool: Pool, stream: Stream, unified: bool, borrowed: bool = False) -> None:
-        self.stream, self._pool, self._unified, self._borrowed = stream, pool, unified, borrowed
+    def __init__(self, pool: Pool, stream: Stream, unified: bool) -> None:
+        self.stream, self._pool, self._unified = stream, pool, unified
         self._jobs: WeakKeyDictionary[Job, tuple[Launcher, dict[Layout, _Seat]]] = WeakKeyDictionary()
         self._arena: Block | None = None
         self._staging: Block | None = None
@@ -85,8 +85,6 @@ class Lane:
         probe: Probe | None = None,
     ) -> tuple[list[Tensor], int]:
         """The outputs and the status. It waits only for outputs that go to the host, and for the status."""
-        if self._borrowed:
-            refuse_capture(self.stream)
         try:
             seat = self._jobs[job][1][layout]
         except KeyError:
@@ -101,7 +99,7 @@ class Lane:
 
     def abandon(self) -> None:
         """Let go of the memory now, since a traceback may keep this object for long."""
-        if self._arena is not None and not self.stream.is_capturing():
+        if self._arena is not None:
             self.stream.synchronize()
         self._jobs.clear()
         self._arena = self._staging = None
@@ -170,9 +168,12 @@ class Lane:
         marks = [stream.record()] if probe else []
         used = self._upload(plan, seat, feeds, sizes, staging, waits)
         read = [(t, frame.blocks[b]) for b, t in zip(plan.inputs, feeds, strict=True) if isinstance(t, DeviceArray)]
+        written = [tensor for tensor in outputs if isinstance(tensor, DeviceArray)]
+        for tensor, _ in read:
+            tensor.acquire(stream, write=False)
+        for tensor in written:
+            tensor.acquire(stream, write=True)
         if read:
-            for tensor, _ in read:
-                tensor.acquire(stream, write=False)
             stream.copy_many([(block, tensor.block, tensor.nbytes) for tensor, block in read])
         if probe:
             libraries = self._launch_each(plan, seat, sizes, probe, marks)
@@ -182,7 +183,6 @@ class Lane:
         status = self._fetch_status(frame) if plan.faults else self._zero
 
         verdicts = {verdict: None for tensor, _ in read for verdict in tensor.verdicts if verdict.code != 0}
-        written = [tensor for tensor in outputs if isinstance(tensor, DeviceArray)]
         if not waits:
             event = stream.record()
             if plan.faults:
@@ -210,10 +210,10 @@ class Lane:
         if probe:
             upload, *launches, download = [later.seconds_since(earlier) for earlier, later in pairwise(marks)]
             probe.finished(upload, launches, download, libraries)
-        for verdict in verdicts:
-            verdict.check()
         if status[0]:
             self._clear_status(frame.status)
+        for verdict in verdicts:
+            verdict.check()
         return list(outputs), int(status[0])
 
     def _place(self, plan: Plan, shapes: Shapes, destinations: Sequence[Destination]) -> list[Array | DeviceArray]:
@@ -285,7 +285,6 @@ class Lane:
         for buffer, output in zip(plan.outputs, outputs, strict=True):
             block, size = frame.blocks[buffer], output.nbytes
             if isinstance(output, DeviceArray):
-                output.acquire(stream, write=True)
                 copies.append((output.block, block, size))
             elif size >= _SMALL_BYTES:
                 stream.download(as_bytes(output), block)

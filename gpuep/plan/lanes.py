@@ -4,7 +4,8 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from gpuep.errors import EPFail, OutOfMemory
+from gpuep.errors import EPFail, InvalidArgument, OutOfMemory
+from gpuep.plan.array import refuse_capture
 from gpuep.plan.device import Stream
 from gpuep.plan.lane import Job, Lane, Shapes
 from gpuep.plan.memory import Layout
@@ -37,6 +38,7 @@ class Lanes:
     ) -> tuple[list[Tensor], int]:
         idle = self._idle_timed if probe else self._idle
         if self._turn:
+            self.refuse_capture()
             self._turn.acquire()
         lane = None
         try:
@@ -49,12 +51,13 @@ class Lanes:
             try:
                 result = lane.run(job, layout, inputs, sizes, shapes, destinations, defer_errors, probe)
             except OutOfMemory:
-                if not (self._idle or self._idle_timed):
-                    raise
                 lane.abandon()
                 self.trim()
                 lane = self._new(timed=probe is not None)
                 result = lane.run(job, layout, inputs, sizes, shapes, destinations, defer_errors, probe)
+        except InvalidArgument:  # It comes before the launches or after their end, so the lane is in order.
+            idle.extend([lane] if lane else ())
+            raise
         except BaseException:
             if lane is not None:  # It may be half-way through a run, so it is not used again.
                 with suppress(EPFail):
@@ -68,9 +71,13 @@ class Lanes:
                 self._turn.release()
 
     def _new(self, timed: bool) -> Lane:
-        if self.stream and not timed:
-            return Lane(self.pool, self.stream, self._unified, borrowed=True)
-        return Lane(self.pool, self.pool.device.new_stream(timed), self._unified)
+        stream = self.stream if self.stream and not timed else self.pool.device.new_stream(timed)
+        return Lane(self.pool, stream, self._unified)
+
+    def refuse_capture(self) -> None:
+        """Call before allocating or freeing, either of which would spoil the caller's capture."""
+        if self.stream:
+            refuse_capture(self.stream)
 
     def trim(self) -> None:
         """Give the idle lanes' memory, and the pool's spare blocks, back to the driver."""

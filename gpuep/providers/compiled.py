@@ -10,7 +10,7 @@ import numpy as np
 from gpuep import debug
 from gpuep.codegen.planner import build_plan, type_refusal
 from gpuep.codegen.target import Target
-from gpuep.errors import EPFail
+from gpuep.errors import EPFail, OutOfMemory
 from gpuep.ir.dtypes import Array, DType
 from gpuep.ir.evaluate import evaluate_constant
 from gpuep.ir.graph import Graph, Value
@@ -47,17 +47,15 @@ class CompilingProvider(ExecutionProvider):
     def __init__(self, name: str, options: Mapping[str, str], target: Target, device: Device | None) -> None:
         """A provider without a device can compile but not run. With the caller's stream, `device` is that stream's."""
         super().__init__(name, options)
-        self.target = target
+        self.target, self.is_virtual = target, device is None
         # Variants of a model share their weights for as long as one of them lives.
         self._weights: WeakValueDictionary[str, Block] = WeakValueDictionary()
         self.lanes: Lanes | None = None
         if device is None:
             return
-        handle = int(options.get("user_compute_stream", 0))
-        if not handle and device.default_stream() and "user_compute_stream" in options:
-            stream = device.default_stream()
-        else:
-            stream = device.borrow_stream(handle) if handle else None
+        stream = None
+        if (handle := options.get("user_compute_stream")) is not None:
+            stream = device.borrow_stream(int(handle)) if int(handle) else device.default_stream()
         self.device = device = stream.device if stream else device
         limit = int(options["gpu_mem_limit"]) if "gpu_mem_limit" in options else None
         self.pool = shared_pool(device) if options.get(SHARED_ALLOCATOR) == "1" else Pool(device, limit)
@@ -71,6 +69,14 @@ class CompilingProvider(ExecutionProvider):
         copy(DeviceArray(self.pool.device, block, array.shape, array.dtype), array)
         return block
 
+    def _make_resident(self, array: Array) -> Block:
+        assert self.lanes is not None
+        try:
+            return self.upload_weight(array)
+        except OutOfMemory:
+            self.lanes.trim()
+        return self.upload_weight(array)
+
     @abstractmethod
     def load(self, plan: Plan, weights: Mapping[str, Block]) -> LoadedPlan:
         """Compile the plan's source. `weights` has the memory of each `Buffer.weight`, if there is a device."""
@@ -79,6 +85,8 @@ class CompilingProvider(ExecutionProvider):
         return type_refusal(value, self.target)
 
     def compile(self, graph: Graph) -> Executable:
+        if self.lanes:
+            self.lanes.refuse_capture()
         with debug.timed("planning"):
             plan, constants = build_plan(graph, self.target)
         debug.report("source", lambda: plan.source)
@@ -86,7 +94,7 @@ class CompilingProvider(ExecutionProvider):
         with debug.timed("packing weights"):
             for key, value in constants.items() if self.device else ():
                 if (weight := self._weights.get(key)) is None:
-                    weight = self._weights[key] = self.upload_weight(np.asarray(evaluate_constant(value), order="C"))
+                    weight = self._weights[key] = self._make_resident(np.asarray(evaluate_constant(value), order="C"))
                 weights[key] = weight
         with debug.timed(f"compiling {len(plan.kernels)} kernels"):
             loaded = self.load(plan, weights)

@@ -58,7 +58,7 @@ class Opened:
     def _refuse_host_nodes(self) -> None:
         """Fail while the InferenceSession is being built, as ONNX Runtime does, if made-up inputs can show it."""
         try:
-            self.runner.program.explain(examples.generate(self.model.inputs, {}, {}))
+            self.runner.program.check_placement(examples.generate(self.model.inputs, {}, {}))
         except GpuepError as error:
             if NO_FALLBACK in str(error):  # Any other error may be the made-up inputs' fault.
                 raise

@@ -97,8 +97,8 @@ class SessionOptions:
 
     def register_custom_ops_library(self, library_path: str) -> None:
         raise Fail(
-            f"gpuep cannot load {library_path}, which is built for ONNX Runtime's C interface. Write the operator as a "
-            "kernel in Python, and add it with register_execution_provider_library."
+            f"gpuep cannot load {library_path}, which is built for ONNX Runtime's C interface. Write the operator in "
+            "Python, and add it with register_custom_op."
         )
 
     def set_load_cancellation_flag(self, value: bool) -> None:

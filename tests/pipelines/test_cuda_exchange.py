@@ -105,11 +105,14 @@ def test_the_callers_capture_is_refused_and_survives(library, same_stream):
     x = library.array(rows(5))
     session = warm(x, **({"user_compute_stream": library.handle} if same_stream else {}))
 
+    before = session.memory_report()
+
     def attempt():
         with pytest.raises(gpuep.InvalidArgument, match="capturing a graph"):
             session.run_with_ort_values(None, {"x": rows(5) if same_stream else x})
 
     library.capture(attempt)
+    assert session.memory_report() == before, "allocating or freeing would spoil a real capture"
     assert_layer(session.run(None, {"x": x})[0], rows(5))
 
 
