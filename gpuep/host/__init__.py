@@ -69,5 +69,5 @@ def _create(target: str, node: NodeInfo) -> Kernel:
     try:
         kernel: Kernel = create(**node.attributes)
     except (TypeError, ValueError, IndexError, KeyError) as error:
-        raise InvalidGraph(f"its attributes do not fit {node.op_type}: {error}") from error
+        raise InvalidGraph(f"node {node.name!r} ({node.op_type}) has wrong attributes: {error}") from error
     return kernel

@@ -29,14 +29,16 @@ class TfIdfVectorizer:
         if not 0 < min_gram_length <= max_gram_length or max_skip_count < 0 or columns.min() < 0:
             raise ValueError("gram lengths must be positive and in order, and skips and indexes not negative")
         self._mode, self._shortest, self._skips = mode, min_gram_length, max_skip_count
-        self._weights = np.ones(columns.max() + 1, np.float32)
-        self._weights[: len(weights)] = weights
+        self._columns, self._width = columns, int(columns.max()) + 1
+        self._weights = np.array(weights if weights and mode != "TF" else [1] * columns.size, np.float32)
         self._tokens = Lookup(pool)
         self._base = pool.size + 1
         pieces = np.split(self._tokens(pool), ngram_counts[1:])
         grams = [piece.reshape(-1, length) for length, piece in enumerate(pieces, 1)]
-        columns_by_length = np.split(columns, np.cumsum([len(each) for each in grams]))
-        # For each length: the trie's edges, and the column of the gram that ends at each of them, or -1.
+        if not sum(map(len, grams)) == columns.size == self._weights.size:
+            raise ValueError("ngram_indexes and weights need one entry for each gram in the pool")
+        numbers = np.split(np.arange(columns.size), np.cumsum([len(each) for each in grams]))
+        # For each length: the trie's edges, and the number of the gram that ends at each of them, or -1.
         self._levels: list[tuple[Lookup, Array]] = []
         states = [np.zeros(len(each), np.int64) for each in grams[:max_gram_length]]
         for level in range(len(states)):
@@ -44,22 +46,22 @@ class TfIdfVectorizer:
             edges = Lookup(np.unique(np.concatenate(keys)))
             states[level:] = map(edges, keys)
             ends = np.full(edges.missing, -1)
-            ends[states[level]] = columns_by_length[level]
+            ends[states[level]] = numbers[level]
             self._levels.append((edges, ends))
 
     def __call__(self, x: Array) -> Array:
         rows = as_rows(x.reshape(1) if x.ndim == 0 else x)
-        result = np.zeros((len(rows), self._weights.size), np.float32)
-        for row, column in self._occurrences(self._tokens(rows)):
-            cells, amounts = row * self._weights.size + column, self._weights.take(column)
+        result = np.zeros((len(rows), self._width), np.float32)
+        for row, gram in self._occurrences(self._tokens(rows)):
+            cells, amounts = row * self._width + self._columns.take(gram), self._weights.take(gram)
             if self._mode == "IDF":
                 result.reshape(-1)[cells] = amounts
             else:
-                np.add.at(result.reshape(-1), cells, amounts if self._mode == "TFIDF" else np.float32(1))
+                np.add.at(result.reshape(-1), cells, amounts)
         return result if x.ndim == 2 else result[0]
 
     def _occurrences(self, tokens: Array) -> Iterator[tuple[Array, Array]]:
-        """Rows and columns of the grams that occur."""
+        """Rows and numbers of the grams that occur."""
         width, flat = tokens.shape[1], tokens.reshape(-1)
         starts = np.flatnonzero(flat != self._tokens.missing)
         for step in range(1, min(self._skips + 1, width) + 1):
@@ -72,5 +74,5 @@ class TfIdfVectorizer:
                 alive = states != edges.missing
                 positions, states = positions[alive], states[alive]
                 if level + 1 >= self._shortest and (level or step == 1):  # A single token has no skips to count.
-                    columns = ends.take(states)
-                    yield positions[columns >= 0] // width, columns[columns >= 0]
+                    grams = ends.take(states)
+                    yield positions[grams >= 0] // width, grams[grams >= 0]

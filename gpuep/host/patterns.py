@@ -14,6 +14,7 @@ from gpuep.providers.kernels import Kernel
 
 # One character or class of them, perhaps repeated. Python's engine treats it as RE2 does, and is far quicker to call.
 _PLAIN = re.compile(r"""(\[\^?([\w !"#%'(),./:;<=>?@{}$*+]|\w-\w|\\[wd])+\]|[\w !"#%',/:;<=>@-]|\\[wd.?*+()])\+?""")
+_WORD = re.compile(r"(\\b)?(\\w)+\+(\\b)?")  # The same holds for these, such as scikit-learn's \b\w\w+\b.
 _START, _END = "\x02", "\x03"
 
 
@@ -37,9 +38,9 @@ def regex_full_match(pattern: str) -> Kernel:
 
 def _finder(pattern: str) -> Callable[[str], list[str]]:
     compiled = _compile(pattern, longest=True)
-    if _PLAIN.fullmatch(pattern):
-        return re.compile(f"(?:{pattern})", re.ASCII).findall
-    return lambda text: [match.group() for match in compiled.finditer(text)]
+    if _PLAIN.fullmatch(pattern) or _WORD.fullmatch(pattern):
+        return re.compile(pattern, re.ASCII).findall
+    return lambda text: [match.group().decode() for match in compiled.finditer(text.encode())]  # Bytes are quicker.
 
 
 def _splitter(pattern: str) -> Callable[[str], Iterator[str] | list[str]]:
