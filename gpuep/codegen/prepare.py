@@ -6,9 +6,9 @@ from gpuep.codegen.gpu_prepare import for_gpu, sum_of_products
 from gpuep.codegen.product import as_product, windows
 from gpuep.codegen.target import Target
 from gpuep.ir import primitives as p
-from gpuep.ir.composites import decompose
+from gpuep.ir.composites import DECOMPOSITIONS, decompose, widen
 from gpuep.ir.graph import Graph, Value
-from gpuep.ir.guards import hint
+from gpuep.ir.guards import hint, less
 from gpuep.ir.rewrite import Readers, rewrite
 
 _MOST_PARTS = 16
@@ -27,6 +27,8 @@ def prepare(graph: Graph, target: Target, scheduled: Container[str]) -> Graph:
                 return for_gpu(value)
             case "matmul" | "conv" if dots := _few_columns(value):
                 return dots
+            case "attention" if target.schedule == "cpu" and not less(1, value.shape[2]):
+                return _one_query(value)
         return None if value.primitive in scheduled else decompose(value)
 
     return rewrite(graph, for_schedules)
@@ -51,6 +53,19 @@ def _few_columns(value: Value) -> Value | None:
     window = problem.left.shape[len(outer) :]
     right = p.reshape(p.move_axis(problem.right, -1, -2), (*problem.batch, *(1,) * len(problem.rows), columns, *window))
     return sum_of_products(value, p.reshape(problem.left, (*outer, 1, *window)), right, list(range(-len(window), 0)))
+
+
+def _one_query(attention: Value) -> Value:
+    """The cpu schedule's attention has a query in each lane, and decoding would leave all but one empty."""
+    query, key, value, *masks = attention.inputs
+    batch, shared_heads, keys, depth = key.shape
+    query = p.reshape(widen(query), (batch, shared_heads, -1, 1, depth))
+    key, value = (p.reshape(widen(each), (batch, shared_heads, 1, keys, -1)) for each in (key, value))
+    scores = p.reshape(p.reduce("add", query * key, [-1]) * attention.attributes["scale"], (batch, -1, 1, keys))
+    scores = sum((p.cast(mask, scores.dtype) for mask in masks), scores)
+    weights = DECOMPOSITIONS["softmax"](scores, axes=(3,), safe=attention.attributes["safe"])
+    sums = p.reduce("add", p.reshape(weights, (batch, shared_heads, -1, keys, 1)) * value, [-2])
+    return p.cast(p.reshape(sums, attention.shape), attention.dtype)
 
 
 def _depthwise(value: Value) -> Value:

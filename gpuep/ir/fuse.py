@@ -142,7 +142,9 @@ def _find_homes(order: list[Value]) -> dict[Value, Value]:
             continue
         candidates = []
         for operand in value.inputs:
-            if home := homes.get(operand):
+            home = homes.get(operand)
+            # A row's statistic may be spread over its row, and no further.
+            if home and (value.primitive != "broadcast" or value.shape == home.inputs[0].shape):
                 followers = _POINTWISE | ({"broadcast", "reduce"} if home.primitive == "reduce" else set())
                 kinds = {reader.primitive for reader in readers[operand]}
                 if kinds <= followers or (len(readers[operand]) == 1 and kinds <= _BIJECTIVE):
