@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx.parser
+from huggingface_hub import hf_hub_download
 
 import gpuep
 from benchmarks import measure, sessions
@@ -85,11 +86,17 @@ class Interfaces:
 
         return call
 
-    def quantized(self, runtime):
-        from huggingface_hub import hf_hub_download
-
-        path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    def quantized(self, runtime, file: str = "model_quantized.onnx"):
+        path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
         return partial(self.open(runtime, path).run, None, Model("minilm").feed(1, 128))
+
+    def tolerance(self, case: str) -> float:
+        if case != "quantized":
+            return measure.TOLERANCES["fp32"]
+        # A last-digit difference moves a value to the next of 256 steps, and later layers spread it. So two right
+        # runtimes differ, but by less than quantising changed the model.
+        onnxruntime = peers.library("onnxruntime")
+        return relative_error(self.quantized(onnxruntime)(), self.quantized(onnxruntime, "model.onnx")())
 
     def command_line(self, runtime):
         command = ["-c", SCRIPT, self.path("minilm")]
@@ -99,21 +106,19 @@ class Interfaces:
         return lambda: [subprocess.run([sys.executable, *command], check=True, capture_output=True).returncode]
 
 
-# What each case times, and the relative error that it allows.
 CASES = {
-    "one_node": ("a model of one node", 1e-4),
-    "run": ("run, MiniLM 1x32", 1e-4),
-    "binding": ("IOBinding, MiniLM 1x32", 1e-4),
-    "stream": (f"run_stream, {STREAMED} MiniLM feeds", 1e-4),
-    "decoding": (f"GPT-2, {TOKENS} tokens", 1e-4),
-    # A last-digit difference moves a value to the next of 256 steps, and later layers spread it.
-    "quantized": ("int8 MiniLM 1x128", 1e-1),
-    "command_line": ("a new process runs MiniLM, kernels cached", 0),
+    "one_node": "a model of one node",
+    "run": "run, MiniLM 1x32",
+    "binding": "IOBinding, MiniLM 1x32",
+    "stream": f"run_stream, {STREAMED} MiniLM feeds",
+    "decoding": f"GPT-2, {TOKENS} tokens",
+    "quantized": "int8 MiniLM 1x128",
+    "command_line": "a new process runs MiniLM, kernels cached",
 }
 
 
 def time_case(interfaces: Interfaces, name: str, rounds: int, seconds: float) -> list[str]:
-    label, tolerance = CASES[name]
+    label, tolerance = CASES[name], interfaces.tolerance(name)
     calls = {runtime: getattr(interfaces, name)(runtime) for runtime in (gpuep, peers.library("onnxruntime"))}
     error = relative_error(*(list(call()) for call in calls.values()))
     if not error <= tolerance:

@@ -40,4 +40,4 @@ def relative_error(actual: Any, expected: Any) -> float:
         if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
             return math.inf
         actual, expected = actual[finite], expected[finite]
-    return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
+    return float(np.linalg.norm(actual - expected)) / max(float(np.linalg.norm(expected)), 1e-30)

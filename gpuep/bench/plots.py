@@ -54,17 +54,17 @@ class _LogAxis:
 
 
 def latencies(results: Sequence[Result]) -> str:
-    timed = [(it, it.latency_ms) for it in results if it.latency_ms and it.latency_ms.p99]
+    timed = [(it, it.latency_ms) for it in results if it.latency_ms and it.latency_ms.p90]
     parts = []
     for row, (result, latency) in enumerate(timed):
-        scale, y = (_RIGHT - _LEFT) / max(it.p99 for _, it in timed), row * _ROW
+        scale, y = (_RIGHT - _LEFT) / max(it.p90 for _, it in timed), row * _ROW
         parts += [
             _text(_LEFT - 8, y + 14, title(result, results), "end", room=26),
             _bar(_LEFT, y, latency.p50 * scale, _COLORS[-1 if result.peer else 0]),
-            _line([(_LEFT + value * scale, y + 9) for value in (latency.p50, latency.p99)], "currentColor", 1),
-            _text(_LEFT + latency.p99 * scale + 6, y + 14, f"{number(latency.p50)} ms"),
+            _line([(_LEFT + value * scale, y + 9) for value in (latency.p50, latency.p90)], "currentColor", 1),
+            _text(_LEFT + latency.p90 * scale + 6, y + 14, f"{number(latency.p50)} ms"),
         ]
-    return _svg("Median latency, with a line to the 99th percentile", len(timed) * _ROW, parts) if timed else ""
+    return _svg("Median latency, with a line to the 90th percentile", len(timed) * _ROW, parts) if timed else ""
 
 
 def splits(results: Sequence[Result]) -> str:

@@ -7,6 +7,8 @@ from gpuep.bench.kernels import by_name, shares
 from gpuep.bench.report import Report, Result
 from gpuep.errors import InvalidArgument
 
+_SHORT_MICROSECONDS = 5
+
 
 def title(result: Result, among: Sequence[Result]) -> str:
     """The shortest name that tells a contender from the others."""
@@ -42,6 +44,9 @@ def _bottleneck(result: Result) -> str:
         return f"{split['enqueue'] / total:.0%} goes to Python and launches, so a larger batch would cost little more"
     if copies >= split["compute"]:
         return f"{copies / total:.0%} goes to copies, which IOBinding can avoid"
+    # A launch that is timed alone includes the wait for it, so short ones show only by their number.
+    if result.launches and (each := total * 1e3 / result.launches) < _SHORT_MICROSECONDS:
+        return f"its {result.launches} launches average {each:.1f} us, so their number limits it more than their work"
     kernel = by_name(result.kernels)[0]
     line = f"{split['compute'] / total:.0%} goes to kernels, {scale * kernel.ms / total:.0%} to {kernel.name}"
     if result.ceilings is None or not kernel.bytes:

@@ -96,6 +96,7 @@ def test_a_baseline_from_another_device_does_not_pass_by_default():
         (Split(7, 1, 1, 1), False, "70% goes to Python and launches"),
         (Split(1, 3, 2, 4), False, "70% goes to copies"),
         (Split(1, 1, 7, 1), False, "70% goes to kernels"),
+        (Split(0, 0, 0.006, 0), False, "3 launches average 2.0 us"),
         (Split(1, 1, 7, 1), True, "70% goes to nodes on the host"),
     ],
 )
