@@ -58,7 +58,8 @@ class Implementation:
 def evaluate_custom(
     *inputs: Array, implementation: Implementation, shape: tuple[int, ...], dtype: DType, **_: Any
 ) -> Array:
-    assert implementation.function is not None
+    if implementation.function is None:
+        raise Fail(f"The operator of {implementation.title} has no numpy function.")
     views = [array.view() for array in inputs]
     for view in views:
         view.setflags(write=False)

@@ -1,6 +1,6 @@
 """The inputs of one stage: which of their sizes are symbols, and how a later run finds the symbols' values."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuep.ir import guards
 from gpuep.ir.builder import Builder
-from gpuep.ir.dtypes import INT32, INT64
+from gpuep.ir.dtypes import INT32, INT64, DType
 from gpuep.ir.graph import Value
 from gpuep.ir.sizes import Size, evaluator, substitute, symbols
 from gpuep.ops.registry import Opaque
@@ -32,6 +32,7 @@ class Knowledge:
     # The tensors whose content steers the lowering, each with the pattern of that content if one is known.
     reads: dict[str, Pattern | None] = field(default_factory=dict)
     constants: dict[str, Value] = field(default_factory=dict)  # What earlier stages have worked out.
+    typed: Collection[str] = ()  # Feeds whose type has been checked. A faulty model or kernel may change any other's.
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Assumptions:
     guards: guards.Guards
     shapes: dict[str, tuple[Size, ...]] = field(default_factory=dict)
     contents: dict[str, tuple[Size, ...]] = field(default_factory=dict)  # Of integer tensors that hold sizes.
+    dtypes: dict[str, DType] = field(default_factory=dict)
     exact: dict[str, bytes] = field(default_factory=dict)
     absent: dict[str, bool] = field(default_factory=dict)  # For what is no tensor, whether it is an empty optional.
     # For each symbol: its tensor, whether it is in the content or the shape, its position there, and its sign.
@@ -52,6 +54,7 @@ class Assumptions:
         Call it after compiling, since back ends add guards too.
         """
         shaped, counted, exact, absent = list(self.shapes), list(self.contents), self.exact, self.absent
+        dtypes = list(self.dtypes.items())
         groups = [*self.shapes.values(), *self.contents.values()]
         lengths = [len(group) for group in groups]
         expected = evaluator([size for group in groups for size in group], list(self.guards.hints))
@@ -74,6 +77,8 @@ class Assumptions:
             try:
                 observed = [tensors[name].shape for name in shaped]
             except AttributeError:  # An optional that held a tensor is empty now.
+                return None
+            if dtypes and any(tensors[name].dtype != dtype for name, dtype in dtypes):
                 return None
             if counted:
                 observed += [tuple(to_host(tensors[name]).ravel().tolist()) for name in counted]
@@ -104,6 +109,8 @@ class Inputs:
         if tensor is None or isinstance(tensor, list | dict):
             self.assumptions.absent[name] = tensor is None
             return Opaque(name, tensor is None)
+        if name not in self.knowledge.typed:
+            self.assumptions.dtypes[name] = tensor.dtype
         if name not in self.knowledge.reads:
             shape = self.assumptions.shapes[name] = self._sizes(name, tensor.shape, is_content=False)
             if 0 in shape:
@@ -117,7 +124,7 @@ class Inputs:
         content = self.assumptions.contents[name] = self._sizes(name, array.ravel().tolist(), is_content=True)
         return self.builder.sizes(np.array(content, object).reshape(array.shape), array.dtype)
 
-    def stand_in(self, name: str, shape: tuple[Size, ...], dtype: np.dtype[Any]) -> Value:
+    def stand_in(self, name: str, shape: tuple[Size, ...], dtype: DType) -> Value:
         """An input for a tensor that will be there, with this shape, by the time that a plan reads it."""
         value = self.builder.input(shape, dtype)
         self.names[value] = name

@@ -1,7 +1,7 @@
 """Lowers to primitives as many nodes as can be without a look at tensor data, and finds each one's provider."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -126,6 +126,8 @@ class Lowering(Context):
         pending = list(reversed(nodes))
         while pending:
             node = pending.pop()
+            if node.op_type == "Constant" and not self.weights.arrays.keys().isdisjoint(node.outputs):
+                continue
             if all(map(self.has, filter(None, node.inputs))):
                 pending += reversed(self._lower(node))
             else:
@@ -232,17 +234,14 @@ class Lowering(Context):
                 self.seal(name)
 
     def _place(self, node: Node, outputs: Mapping[str, Lowered], kernels: bool = True) -> Place:
-        results = [
-            value
-            for each in outputs.values()
-            for value in (each.elements if isinstance(each, TensorList) else [each])
-            if isinstance(value, Value) and not is_free(value)
-        ]
+        results = [value for value in _tensors(outputs.values()) if not is_free(value)]
         reached = topological(results, lambda value: value in self._accepted or is_weight(value))
         work = [value for value in reached if value not in self._accepted and value.primitive != "input"]
         place = self.placer.place(node, partial(self.describe, node, outputs), work, kernels)
         if place.kernel is None and place.rank == self.placer.home:
             self._accepted.update(work)
+            if not work and {*_tensors(map(self.values.get, node.inputs))}.issuperset(results):
+                return Place(place.rank)  # Handing a tensor on is no work that anyone has refused.
         return place
 
     def seal(self, name: str) -> None:
@@ -332,6 +331,11 @@ class Lowering(Context):
         return names if all(name in self.tensors for name in names) else set()
 
 
+def _tensors(items: Iterable[Lowered | None]) -> list[Value]:
+    flat = (value for each in items for value in (each.elements if isinstance(each, TensorList) else [each]))
+    return [value for value in flat if isinstance(value, Value)]
+
+
 def _type_of(content: Any) -> str:
     if isinstance(content, list):
         return f"seq({_type_of(content[0])})" if content and not isinstance(content[0], dict) else "seq"
@@ -339,8 +343,9 @@ def _type_of(content: Any) -> str:
 
 
 def _is_shape_arithmetic(value: Value) -> bool:
-    # Every other content of a boolean input compiles again, so only a single flag is read.
-    most = 1 if value.dtype == BOOL and value.primitive == "input" else _MOST_STEERING_ELEMENTS
+    # Reading an input fixes its length, and a boolean one's content too, so these are read only as single numbers.
+    varies = value.primitive == "input" and (value.dtype == BOOL or not isinstance(value.size, int))
+    most = 1 if varies else _MOST_STEERING_ELEMENTS
     return (
         value.dtype in (INT32, INT64, BOOL)
         and value.rank <= 1

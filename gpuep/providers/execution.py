@@ -57,6 +57,7 @@ class ExecutionProvider:
     """One device, as one InferenceSession uses it. A subclass overrides the parts for the work that it takes."""
 
     device: Device | None = None  # The memory that it computes in; None for the host's.
+    is_virtual = False  # It compiles, but cannot run.
 
     def __init__(self, name: str, options: Mapping[str, str]) -> None:
         self.name = name

@@ -1,6 +1,7 @@
 """Turns a lowered stage into steps: compiles each part on its provider, and settles where tensors live and how long."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,27 @@ from gpuep.model.lower import SEED, Lowering, Task, is_free, part_name
 from gpuep.model.partition import Part
 from gpuep.model.placement import blame
 from gpuep.ops.registry import Lowered, Opaque, TensorList
-from gpuep.providers.execution import ExecutionProvider, NodeGroup
+from gpuep.plan.report import PlanReport
+from gpuep.plan.tensor import Tensor
+from gpuep.providers.execution import Executable, ExecutionProvider, NodeGroup
+from gpuep.providers.factory import CPU
 from gpuep.providers.kernels import Kernel
 from gpuep.providers.memory import OrtMemType
 from gpuep.runtime import steps
 from gpuep.runtime.steps import CallKernel, RunPlan, Step
+
+
+class _Deferred(Executable):
+    """Compiles only if it comes to be used."""
+
+    def __init__(self, provider: ExecutionProvider, graph: Graph) -> None:
+        self._executable = cache(partial(provider.compile, graph))
+
+    def run(self, inputs: Sequence[Tensor], sizes: tuple[int, ...]) -> list[Tensor]:
+        return self._executable().run(inputs, sizes)
+
+    def report(self, sizes: tuple[int, ...]) -> PlanReport:
+        return self._executable().report(sizes)
 
 
 class Assembler:
@@ -27,9 +44,11 @@ class Assembler:
         on_host: Collection[str],
         kernels: dict[Hashable, Any],
         steer: Callable[[Task], steps.Steer],
+        rehearsal: bool,
     ) -> None:
         """`kept` is what must be there after the last step. `kernels` holds what all variants of a model share."""
         self._lowering, self._kept, self._on_host, self._kernels, self._steer = lowering, kept, on_host, kernels, steer
+        self._rehearsal = rehearsal
         self._providers = lowering.placer.providers
         self._symbols = list(lowering.builder.guards.hints)
         self._present = set(lowering.tensors)
@@ -141,7 +160,12 @@ class Assembler:
         names = [self._lowering.inputs.names[value] for value in inputs]
         if SEED in names:
             self._add(steps.MakeSeed((), [SEED]))
-        self._add(RunPlan(names, list(computed), provider, provider.compile(graph)))
+        with blame(provider, "compile"):
+            executable = _Deferred(provider, graph) if self._rehearsal else provider.compile(graph)
+        plan = RunPlan(names, list(computed), provider, executable)
+        if self._rehearsal or provider.is_virtual:
+            plan.understudy = _Deferred(next(each for each in self._providers if each.name == CPU), graph)
+        self._add(plan)
 
     def _constant_value(self, name: str) -> Value | None:
         lowered = self._lowering.values.get(name)

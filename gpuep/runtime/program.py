@@ -1,9 +1,10 @@
 """A model together with the providers that run it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from gpuep.model.inputs import Knowledge
 from gpuep.model.lower import Weights, function_of
@@ -81,17 +82,14 @@ class Program:
         run.check()
         return plan.executable.run_with(inputs, sizes, [run.destinations.get(name) for name in outputs], run)
 
+    def check_placement(self, feeds: Mapping[str, Any]) -> None:
+        """Raise if a node may not run where it would have to. Nothing is compiled for a device, and nothing is kept."""
+        setting = replace(self._setting, rehearsal=True, steerings=WeakValueDictionary())
+        outputs = tuple(signature.name for signature in self.model.outputs)
+        _visit(_first_stage(self.model, setting, outputs), {**self._optional, **feeds})
+
     def explain(self, feeds: Mapping[str, Any]) -> ProgramReport:
-        """Compile for these feeds. A stage is run only if another one waits for it, or if it has a loop."""
-        stage: Stage | None
-        stage, feeds = self._start(feeds, tuple(signature.name for signature in self.model.outputs))
-        seen: dict[Variant, Sizes] = {}
-        tensors, execution = dict(feeds), Execution(0, most_turns=_MOST_EXPLAINED_TURNS, observe=seen.setdefault)
-        while stage is not None:
-            variant, sizes = stage.select(tensors)
-            seen[variant] = sizes
-            if (stage := variant.successor) or any(isinstance(step, Steer) for step in variant.steps):
-                variant.run(tensors, sizes, execution)
+        seen = _visit(*self._start(feeds, tuple(signature.name for signature in self.model.outputs)))
         places: dict[Node, Place | None] = {}
         for variant in seen:
             # A node that asks about data appears twice, and the place further down the list is the one to report.
@@ -112,6 +110,19 @@ class Program:
         return Placement(node.name, node.op_type, node.domain, placer.providers[place.rank].name, reason)
 
 
+def _visit(first: Stage, feeds: Mapping[str, Any]) -> dict[Variant, Sizes]:
+    """The variants for these feeds. One is run only if another stage waits for it, or if it has a loop."""
+    seen: dict[Variant, Sizes] = {}
+    tensors, execution = dict(feeds), Execution(0, most_turns=_MOST_EXPLAINED_TURNS, observe=seen.setdefault)
+    stage: Stage | None = first
+    while stage is not None:
+        variant, sizes = stage.select(tensors)
+        seen[variant] = sizes
+        if (stage := variant.successor) or any(isinstance(step, Steer) for step in variant.steps):
+            variant.run(tensors, sizes, execution)
+    return seen
+
+
 def _reports(variant: Variant, sizes: Sizes) -> Iterator[PlanReport]:
     for step in variant.steps:
         if isinstance(step, RunPlan):
@@ -124,4 +135,5 @@ def _reports(variant: Variant, sizes: Sizes) -> Iterator[PlanReport]:
 def _first_stage(model: Model, setting: Setting, outputs: tuple[str, ...], *overridden: str) -> Stage:
     inputs = [*model.inputs, *(signature for signature in model.overridable if signature.name in overridden)]
     patterns = {signature.name: signature.shape for signature in inputs if signature.shape is not None}
-    return Stage.first(setting, Goal(outputs, outputs, for_caller=True), model.nodes, Knowledge(patterns))
+    knowledge = Knowledge(patterns, typed={signature.name for signature in inputs if signature.dtype is not None})
+    return Stage.first(setting, Goal(outputs, outputs, for_caller=True), model.nodes, knowledge)

@@ -36,11 +36,13 @@ class Setting:
     placer: Placer
     weights: Weights
     allow_fallback: bool
-    kernels: dict[Hashable, Any] = field(default_factory=dict)  # And loop bodies: whatever is made once for a node.
+    rehearsal: bool = False  # Nodes are only placed. What has to run on the way does so on numpy.
+    kernels: dict[Hashable, Any] = field(default_factory=dict)  # Whatever providers make once for a node.
+    steerings: "WeakValueDictionary[Hashable, Any]" = field(default_factory=WeakValueDictionary)
     lock: threading.RLock = field(default_factory=threading.RLock)
 
     def is_fallback(self, place: Place) -> bool:
-        return place.rank > 0 and self.placer.providers[place.rank].name == CPU
+        return bool(place.refusals) and self.placer.providers[place.rank].name == CPU
 
 
 @dataclass(frozen=True)
@@ -163,23 +165,28 @@ class Stage:
         tasks = needed_tasks(lowering.tasks, kept)
         offer_groups(lowering, tasks)
         self._check_places(tasks)
-        assembler = Assembler(
-            lowering, kept, {*goal.on_host, *answers}, self.setting.kernels, partial(self._steer, lowering)
-        )
-        steps = assembler.assemble(partition(tasks))
-        if goal.for_caller:
-            own = {name for step in steps if isinstance(step, RunPlan) for name in step.outputs}
-            new = [name for name in dict.fromkeys(goal.wanted) if name in kept and not (self.depth and name in tensors)]
-            if borrowed := [name for name in new if name not in own]:
-                steps.append(Deliver(borrowed, borrowed))
-        settle_lifetimes(steps, tensors, kept)
+        steps = self._assemble(lowering, tasks, kept, answers)
         places: dict[Node, Place | None] = dict.fromkeys([*lowering.settled, *(task.node for task in lowering.tasks)])
-        variant = Variant(
-            lowering.inputs.assumptions, steps, places | {task.node: task.place for task in tasks}, successor
-        )
+        places |= {task.node: task.place for task in tasks}
+        variant = Variant(lowering.inputs.assumptions, steps, places, successor)
         if not waiting and len(steps) == 1 and isinstance(steps[0], RunPlan) and steps[0].outputs == list(goal.wanted):
             variant.sole_plan = steps[0]
         return variant
+
+    def _assemble(
+        self, lowering: Lowering, tasks: Sequence[Task], kept: Collection[str], answers: Sequence[str]
+    ) -> list[Step]:
+        setting, goal, steer = self.setting, self.goal, partial(self._steer, lowering)
+        assembler = Assembler(lowering, kept, {*goal.on_host, *answers}, setting.kernels, steer, setting.rehearsal)
+        steps = assembler.assemble(partition(tasks))
+        if goal.for_caller:
+            # A plan's outputs are the caller's own, and so are those that an earlier stage has delivered.
+            own = {name for step in steps if isinstance(step, RunPlan) for name in step.outputs}
+            own.update(lowering.tensors if self.depth else ())
+            if borrowed := [name for name in dict.fromkeys(goal.wanted) if name in kept and name not in own]:
+                steps.append(Deliver(borrowed, borrowed))
+        settle_lifetimes(steps, lowering.tensors, kept)
+        return steps
 
     def _constant(self, lowering: Lowering, name: str) -> Value | None:
         """What a name stands for, if it is a constant that the model's weights do not hold as it is."""
@@ -194,9 +201,8 @@ class Stage:
 
         if homeless := [task for task in tasks if task.place.rank == len(self.setting.placer.providers)]:
             raise errors.NotImplemented(f"No provider runs {listing(homeless)}.")
-        if not self.setting.allow_fallback and (
-            host := [each for each in tasks if self.setting.is_fallback(each.place)]
-        ):
+        host = [task for task in tasks if self.setting.is_fallback(task.place)]
+        if host and not self.setting.allow_fallback:
             raise errors.Fail(
                 "some nodes cannot run on the chosen provider, and session.disable_cpu_ep_fallback is set: "
                 + listing(host)
@@ -246,7 +252,7 @@ class Stage:
             if name in lowering.tensors or (name not in constants and name not in setting.weights.arrays)
         ]
         key = (node, *captures, *((name, value.key) for name, value in constants.items()))
-        if key not in setting.kernels:
+        if (function := setting.steerings.get(key)) is None:
             outer = self._inherited(lowering, [*captures, *filter(None, node.inputs)], constants)
 
             def make_body(graph: Subgraph, like: Mapping[str, str], on_host: Collection[str]) -> Stage:
@@ -256,6 +262,6 @@ class Stage:
                 return Stage.first(setting, Goal(graph.outputs, on_host, for_caller=False), graph.nodes, knowledge)
 
             home = setting.placer.providers[setting.placer.home]
-            setting.kernels[key] = steering.create(node, make_body, home)
+            function = setting.steerings[key] = steering.create(node, make_body, home)
         inputs = [*filter(None, node.inputs), *captures]
-        return Steer(inputs, node.outputs, node, captures, setting.kernels[key])
+        return Steer(inputs, node.outputs, node, captures, function)

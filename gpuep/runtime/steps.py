@@ -33,7 +33,7 @@ class Execution:
     run: Run | None = None
     turns: tuple[int, ...] = ()  # Of the loops that are under way, from the outermost in.
     most_turns: int = 2**63
-    observe: Callable[[Any, Sizes], None] | None = None  # Is shown each variant that is about to run.
+    observe: Callable[[Any, Sizes], object] | None = None  # Is shown each variant that is about to run.
 
 
 @dataclass(eq=False)
@@ -50,10 +50,14 @@ class Step(ABC):
 class RunPlan(Step):
     provider: ExecutionProvider
     executable: Executable
+    # Where the plan cannot run, the same on numpy, so that explaining can go on to the stages that wait for it.
+    understudy: Executable | None = None
 
     def run(self, tensors: Table, sizes: Sizes, execution: Execution) -> None:
         inputs, run = [tensors[name] for name in self.inputs], execution.run
-        if run is None:
+        if self.understudy is not None and execution.observe is not None:
+            results = self.understudy.run(inputs, sizes)
+        elif run is None:
             results = self.executable.run(inputs, sizes)
         else:
             destinations = [None if execution.turns else run.destinations.get(name) for name in self.outputs]
@@ -164,7 +168,13 @@ class Steer(Step):
     def run(self, tensors: Table, sizes: Sizes, execution: Execution) -> None:
         arguments = [tensors[name] if name else None for name in self.node.inputs]
         captured = {name: tensors[name] for name in self.captures}
-        tensors.update(zip(self.node.outputs, self.function(execution, captured, *arguments), strict=False))
+        try:
+            results = self.function(execution, captured, *arguments)
+        except (AttributeError, KeyError, TypeError) as error:
+            if isinstance(error, errors.GpuepError):
+                raise
+            raise errors.Fail(f"{self.node} cannot run on these inputs: {error!r}") from error
+        tensors.update(zip(self.node.outputs, results, strict=False))
 
 
 @dataclass(eq=False)

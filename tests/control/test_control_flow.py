@@ -77,7 +77,8 @@ def test_a_loop_compiles_once_and_its_tensors_stay_on_the_device(provider, monke
     compiled, downloads = spy(monkeypatch, Assembler, "_compile"), spy(monkeypatch, DeviceArray, "numpy")
     check(model, session, feeds[1])
     assert not compiled
-    assert [call[0].shape for call in downloads] == ([] if provider[0] == CPU else [(4, 8), (9, 4, 8)])
+    in_host_memory = provider[0] == CPU or provider[1].get("schedule") == "cpu"
+    assert [call[0].shape for call in downloads] == ([] if in_host_memory else [(4, 8), (9, 4, 8)])
     explanation = session.explain(feeds[0])
     assert "MatMul" in {placement.op_type for placement in explanation.placements} and not explanation.host_nodes
 

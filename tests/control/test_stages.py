@@ -1,5 +1,6 @@
 """Models that have to look at data on the way, and very long ones."""
 
+import gc
 import weakref
 
 import numpy as np
@@ -9,6 +10,7 @@ from gpuep.model.lower import Lowering
 from gpuep.runtime.assembly import Assembler
 from gpuep.runtime.steps import RunPlan
 from tests.control.helpers import check, floats, parse, spy, strict_session
+from tests.control.test_control_flow import RECURRENCE
 
 CPU = "CPUExecutionProvider"
 
@@ -66,3 +68,30 @@ def test_a_chain_of_ten_thousand_nodes_runs():
     nodes = " ".join(f"x{n + 1} = {'Neg' if n % 2 else 'Abs'}(x{n})" for n in range(10_000))
     session = gpuep.InferenceSession(parse(f"g (float[N] x0) => (float[N] x10000) {{ {nodes} }}"), providers=[CPU])
     assert np.array_equal(session.run(None, {"x0": floats(4)})[0], -np.abs(floats(4)))
+
+
+def test_a_branch_of_another_type_is_not_read_as_the_first(provider):
+    model = parse("""g (float[N] x, bool flag) => (float[M] y) {
+        a = If(flag) <then_branch = t () => (float[N] p) { p = Neg(x) },
+                      else_branch = e () => (int8[N] q) { q = Cast<to = 3>(x) }>
+        mask = Cast<to = 9>(x)
+        kept = Compress(a, mask)
+        y = Cast<to = 1>(kept) }""")
+    session = strict_session(model, provider)
+    assert [session.run(None, {"x": [1, 0, 2], "flag": flag})[0].tolist() for flag in (True, False)] == [
+        [-1, -2],
+        [1, 2],
+    ]
+
+
+def test_a_model_with_a_loop_is_freed_without_the_garbage_collector():
+    gc.collect()
+    session = gpuep.InferenceSession(parse(RECURRENCE), providers=[CPU])
+    session.run(None, {"count": 2, "start": floats(2, 8), "w": floats(8, 8)})
+    plans = [weakref.ref(each) for each in gc.get_objects() if type(each) is RunPlan and "w" in each.inputs]
+    gc.disable()
+    try:
+        session.close()
+        assert plans and not any(plan() for plan in plans)
+    finally:
+        gc.enable()
