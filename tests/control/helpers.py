@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 import gpuep
+from tests.support import require
 
 
 def parse(text, opset=21):
@@ -16,6 +17,16 @@ def strict_session(model, provider):
     if provider[0] != "CPUExecutionProvider":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return gpuep.InferenceSession(model, options, providers=[provider])
+
+
+def virtual_session(model):
+    try:
+        device = gpuep.get_virtual_device("cuda:sm_90")
+    except gpuep.GpuepError:
+        require(False, "NVRTC")
+    options = gpuep.SessionOptions()
+    options.add_provider_for_devices([device], {})
+    return gpuep.InferenceSession(model, options)
 
 
 def floats(*shape, seed=0):

@@ -11,6 +11,7 @@ from gpuep.plan.array import DeviceArray
 from gpuep.runtime.assembly import Assembler
 from gpuep.runtime.steps import RunPlan
 from tests.control.helpers import check, floats, parse, spy, strict_session
+from tests.cuda.double import card, cuda, session_on_cuda  # noqa: F401
 
 CPU = "CPUExecutionProvider"
 BRANCHES = """If(taken) <then_branch = yes () => (float[N] a) { a = Exp(inner) },
@@ -186,3 +187,13 @@ def test_a_body_that_does_not_fit_its_loop_is_refused():
     model = parse(ENDLESS.replace('Loop("", yes, x)', 'Loop("", yes, x, x)'))
     with pytest.raises(gpuep.InvalidGraph, match="carries 2 values"):
         gpuep.InferenceSession(model, providers=[CPU]).run(None, {"x": floats(2)})
+
+
+def test_a_loop_on_cuda_downloads_only_its_results(cuda):  # noqa: F811
+    model, feed = parse(RECURRENCE), {"count": np.array(6), "start": floats(16, 8), "w": floats(8, 8)}
+    session = session_on_cuda(model)
+    check(model, session, feed)
+    if cuda is not None:
+        cuda.counts.clear()
+        check(model, session, feed)
+        assert cuda.counts["downloads"] == 2

@@ -4,12 +4,14 @@ import gc
 import weakref
 
 import numpy as np
+import pytest
 
 import gpuep
 from gpuep.model.lower import Lowering
+from gpuep.providers.compiled import CompilingProvider
 from gpuep.runtime.assembly import Assembler
 from gpuep.runtime.steps import RunPlan
-from tests.control.helpers import check, floats, parse, spy, strict_session
+from tests.control.helpers import check, floats, parse, spy, strict_session, virtual_session
 from tests.control.test_control_flow import RECURRENCE
 
 CPU = "CPUExecutionProvider"
@@ -95,3 +97,18 @@ def test_a_model_with_a_loop_is_freed_without_the_garbage_collector():
         assert plans and not any(plan() for plan in plans)
     finally:
         gc.enable()
+
+
+def test_a_virtual_device_explains_every_stage_but_runs_none():
+    session, feed = virtual_session(filters(1)), {"x0": floats(9)}
+    assert len(session.explain(feed).plans) == 2
+    with pytest.raises(gpuep.EPFail, match="compiling only"):
+        session.run(None, feed)
+
+
+def test_forbidding_fallback_compiles_nothing_and_sees_past_the_first_stage(monkeypatch):
+    compiled, opencl = spy(monkeypatch, CompilingProvider, "compile"), ("OpenCLExecutionProvider", {})
+    strict_session(filters(2), opencl)
+    with pytest.raises(gpuep.Fail, match="has no Unique kernel"):
+        strict_session(parse("g (float[N] x) => (int64[M] y) { places = NonZero(x) y = Unique(places) }"), opencl)
+    assert not compiled
