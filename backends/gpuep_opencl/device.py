@@ -25,6 +25,7 @@ from gpuep.plan.pool import in_flight
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_BYTE: DType = np.dtype(np.uint8)
 _HUGE_PAGE = 2**21
 _NO_ROOM = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -158,8 +159,8 @@ class OpenCLDevice(Device):
             buffer = cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
         elif pinned:
             buffer = cl.Buffer(self.context, flags | cl.mem_flags.ALLOC_HOST_PTR, size)
-            access = cl.map_flags.READ | cl.map_flags.WRITE
-            host = cl.enqueue_map_buffer(self._mapping_queue, buffer, access, 0, (size,), np.uint8)[0]
+            access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+            host = cl.enqueue_map_buffer(self._mapping_queue, buffer, access, 0, (size,), _BYTE)[0]
         else:
             buffer = cl.Buffer(self.context, flags, size)
         return Block(buffer.int_ptr, size, buffer, host)
@@ -167,7 +168,7 @@ class OpenCLDevice(Device):
     def _common_memory(self, size: int) -> Array:
         huge = size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
         alignment = self.hardware.mem_base_addr_align // 8
-        memory: Array = cl.fsvm_empty(self.context, size + _HUGE_PAGE * huge, np.uint8, alignment=alignment)
+        memory: Array = cl.fsvm_empty(self.context, size + _HUGE_PAGE * huge, _BYTE, alignment=alignment)
         if huge:  # Small pages cost a matmul over large weights many misses in the TLB.
             memory = memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
             ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
@@ -180,7 +181,7 @@ class OpenCLDevice(Device):
 
     @driver_call
     def borrow(self, address: int, size: int) -> Block:
-        buffer = cl.Buffer.from_int_ptr(address)
+        buffer: Any = cl.Buffer.from_int_ptr(address)
         if buffer.context != self.context:
             raise InvalidRequest("This cl_mem belongs to another context. Pass its queue as user_compute_stream.")
         if buffer.size < size:
@@ -189,7 +190,7 @@ class OpenCLDevice(Device):
 
     @driver_call
     def new_stream(self, timed: bool = False) -> OpenCLStream:
-        properties = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
+        properties: Any = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
         return OpenCLStream(self, cl.CommandQueue(self.context, self.hardware, properties))
 
     @driver_call

@@ -12,7 +12,9 @@ from uuid import UUID, uuid4
 import pynvml
 import pyopencl as cl
 from gpuep_cuda import factory as cuda_factory
+from gpuep_numpy.factory import NumpyFactory
 from gpuep_numpy.provider import NumpyProvider
+from gpuep_opencl.factory import OpenCLFactory
 
 from gpuep.errors import EPFail
 from gpuep.hardware import cuda, opencl, system
@@ -251,22 +253,22 @@ def install(computer, monkeypatch, root):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", computer.visible_devices)
 
     host = Card("cpu", 0, milliseconds={"cpu": computer.numpy_milliseconds})
-    providers = {
-        "gpuep_numpy": {"NumpyProvider": lambda options: DescribedProvider(computer, "cpu", host, options)},
-        "gpuep_opencl": {
-            "OpenCLProvider": lambda device, options: DescribedProvider(computer, "opencl", device.card, options)
-        },
-        "gpuep_cuda": {
-            "CudaProvider": lambda ordinal, options: DescribedProvider(
-                computer, "cuda", libcuda.cards[ordinal], options
-            ),
-            "VirtualCudaProvider": lambda architecture, options: DescribedProvider(
-                computer, "cuda", Card(f"sm_{architecture}", 0), options
-            ),
-        },
-    }
-    for package, classes in providers.items():
-        monkeypatch.setitem(sys.modules, f"{package}.provider", SimpleNamespace(**classes))
+    for factory, kind, card_of in (
+        (NumpyFactory, "cpu", lambda device: host),
+        (OpenCLFactory, "opencl", lambda device: device.handle.card),
+    ):
+
+        def create(self, device, options, kind=kind, card_of=card_of):
+            return DescribedProvider(computer, kind, card_of(device), options)
+
+        monkeypatch.setattr(factory, "create_provider", create)
+    cuda_providers = SimpleNamespace(
+        CudaProvider=lambda ordinal, options: DescribedProvider(computer, "cuda", libcuda.cards[ordinal], options),
+        VirtualCudaProvider=lambda number, options: DescribedProvider(
+            computer, "cuda", Card(f"sm_{number}", 0), options
+        ),
+    )
+    monkeypatch.setitem(sys.modules, "gpuep_cuda.provider", cuda_providers)
     new_process(monkeypatch)
     return computer
 
