@@ -3,8 +3,9 @@
 from gpuep.codegen.cpu_functions import cpu_functions
 from gpuep.codegen.target import Target
 
+# Without the 1 in the launch bounds, the compiler spills registers to fit more blocks on a multiprocessor.
 _CUDA = """\
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, threads <= 256 ? 2 : 1)
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define RESTRICT __restrict__

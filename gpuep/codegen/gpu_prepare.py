@@ -1,9 +1,11 @@
 """Brings matmul and conv into the forms that a GPU runs best."""
 
-from gpuep.codegen.product import as_product, windows
+from gpuep.codegen.product import as_product
 from gpuep.ir import primitives as p
+from gpuep.ir.dtypes import DType
 from gpuep.ir.graph import Value, is_weight
 from gpuep.ir.guards import hint, less
+from gpuep.ir.rewrite import Readers
 from gpuep.ir.sizes import product
 
 _FEW_ROWS = 4
@@ -12,14 +14,27 @@ _FEW_CHANNELS = 4
 
 def for_gpu(value: Value) -> Value:
     if value.primitive == "conv" and _cuts_patches(value):
-        left, weights = windows(value), value.inputs[1]
-        left = p.reshape(left, (*value.shape[:-1], -1))
-        value = p.matmul(left, p.reshape(weights, (-1, value.shape[-1])), *value.inputs[2:], dtype=value.dtype)
+        value = _on_patches(value)
     left, right, *bias = value.inputs
     if value.primitive == "conv" or right.rank == 2:
         right = _with_depth_innermost(right) or right
         value = value.builder.add(value.primitive, (left, right, *bias), value.shape, value.dtype, **value.attributes)
     return _few_rows(value) or value
+
+
+def narrow_before_gelu(cast: Value, readers: Readers) -> Value | None:
+    """No library has an exact GELU, so under fp16 the product before it goes through memory, and best as float16."""
+    gelu = cast.inputs[0]
+    if not cast.attributes.get("checked") or gelu.operation != "gelu" or not readers.sole(gelu):
+        return None
+    total = gelu.inputs[0]
+    if total.primitive != "matmul" or total.inputs[0].dtype != cast.dtype or not readers.sole(total):
+        return None
+
+    def checked(value: Value, dtype: DType) -> Value:
+        return value.builder.add("cast", (value,), value.shape, dtype, checked=True)
+
+    return checked(p.apply("gelu", checked(checked(total, cast.dtype), total.dtype)), cast.dtype)
 
 
 def sum_of_products(value: Value, left: Value, right: Value, axes: list[int]) -> Value:
@@ -33,7 +48,19 @@ def _cuts_patches(conv: Value) -> bool:
     """Whether the windows tile an image of few channels, as in a vision transformer. Libraries do that slowly."""
     *kernel, channels, _ = conv.inputs[1].shape
     tiles = tuple(kernel) == conv.attributes["strides"] and product(kernel) != 1
-    return tiles and conv.attributes["groups"] == 1 and hint(channels) <= _FEW_CHANNELS
+    padded = any(amount != 0 for amount in (*conv.attributes["before"], *conv.attributes["after"]))
+    return tiles and not padded and conv.attributes["groups"] == 1 and hint(channels) <= _FEW_CHANNELS
+
+
+def _on_patches(conv: Value) -> Value:
+    image, weights, *bias = conv.inputs
+    # Narrowing comes after the cutting, so that one kernel does both.
+    source = image.inputs[0] if image.primitive == "cast" else image
+    patches = p.window(source, weights.shape[:-2], conv.attributes["strides"], conv.attributes["dilations"])
+    patches = p.reshape(patches, (*conv.shape[:-1], -1))
+    if source is not image:
+        patches = conv.builder.add("cast", (patches,), patches.shape, image.dtype, **image.attributes)
+    return p.matmul(patches, p.reshape(weights, (-1, conv.shape[-1])), bias[0] if bias else None, conv.dtype)
 
 
 def _with_depth_innermost(weights: Value) -> Value | None:

@@ -60,7 +60,8 @@ def _write(problem: Product, assembly: Assembly, group: Group) -> list[Launch]:
     writer, dtype, tiling = GpuWriter(assembly, group), problem.sum_type, _tiling(problem, assembly.target)
     kind, count, depth = scalars.register_type(dtype), product(problem.rows), problem.right.shape[-2]
     depth_axis = len(problem.batch) + len(problem.rows)
-    step = 16 if max(tiling.height, tiling.width) > 2 else 32
+    # The depth of a tile. The largest patch leaves few registers for the next tile.
+    step = 8 if tiling.height == tiling.width == 8 else 16 if max(tiling.height, tiling.width) > 2 else 32
     tiles = (ceil_divide(count, tiling.height * SIDE), ceil_divide(problem.columns, tiling.width * SIDE))
     grid = (tiling.parts, *problem.batch, *tiles)
     part, *batch, tile_row, tile_column = writer.task(grid)

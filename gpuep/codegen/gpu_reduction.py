@@ -39,6 +39,7 @@ class _Layout:
     lanes: int  # Threads of a work-group that share a row.
     parts: int  # Work-groups that share a row.
     order: tuple[int, ...]  # Of the kept axes, from slowest to fastest.
+    neighbours: int  # Rows that one thread has, if they lie side by side in memory and there are threads to spare.
 
 
 def _layout(assembly: Assembly, rows: Rows) -> _Layout:
@@ -63,12 +64,17 @@ def _layout(assembly: Assembly, rows: Rows) -> _Layout:
     room = groups_to_fill(assembly.target) // -(-count * lanes // THREADS)
     if room > 1 and not less(product(rows.reduced), _LONG_SHARE * (THREADS if along_row else THREADS // 8)):
         parts = min(2 * room, length // (lanes * _USUAL_SHARE))
-    return _Layout(along_row, run, lanes, parts, tuple(order))
+    neighbours = 1
+    if not along_row and moving[-1] == 1 and to_fill == 1 and len(rows.group.reductions) == 1 and not rows.spreads:
+        neighbours = longest_run(rows.kept[-1], 4)
+    return _Layout(along_row, run, lanes, parts, tuple(order), neighbours)
 
 
 def write(assembly: Assembly, group: Group) -> list[Launch]:
     rows = Rows(group)
     layout = _layout(assembly, rows)
+    if layout.neighbours > 1:
+        return [_side_by_side(GpuWriter(assembly, group), rows, layout.neighbours)]
     if layout.parts == 1:
         kernel = _Kernel(assembly, rows, layout, 1)
         for value in group.reductions:
@@ -85,6 +91,30 @@ def write(assembly: Assembly, group: Group) -> list[Launch]:
     kernel = _Kernel(assembly, rows, layout, layout.parts if rows.spreads else 1)
     kernel.join_parts(partials)
     return [*launches, kernel.store_root()]
+
+
+def _side_by_side(writer: GpuWriter, rows: Rows, run: int) -> Launch:
+    """Pools and depthwise convolutions: a thread reads a vector of channels at each tap."""
+    (value,), count, length = rows.group.reductions, product(rows.kept) // run, product(rows.reduced)
+    with writer.thread_each((count,)) as (position,):
+        kept = [writer.worked_out(unflatten(position * run + cell, rows.kept)) for cell in range(run)]
+        totals = [_start(writer, value) for _ in kept]
+        with writer.loops(
+            "tap", rows.reduced, UNROLL if isinstance(length, int) and length <= _MOST_KEPT else ""
+        ) as tap:
+            indices = [rows.index(row, tap) for row in kept]
+            for cell in writer.cells(run, value.inputs[0], indices.__getitem__):
+                writer.line(combine(value, totals[cell], writer.read(value.inputs[0], indices[cell])))
+        for cell in writer.cells(run):
+            writer.bind(value, totals[cell])
+            writer.store_root(rows.index(kept[cell]))
+    return writer.finish("reduce_vectors", ceil_divide(count, THREADS), THREADS)
+
+
+def _start(writer: GpuWriter, reduction: Value) -> str:
+    total = writer.name("total")
+    writer.line(f"{register_type(reduction.dtype)} {total} = {identity(reduction)};")
+    return total
 
 
 class _Kernel:
@@ -123,17 +153,12 @@ class _Kernel:
                     reduced = unflatten(position * run + cell, self.rows.reduced)
                     yield self.rows.index(self.kept, reduced), turn * run + cell
 
-    def _start(self, value: Value) -> str:
-        total = self.writer.name("total")
-        self.writer.line(f"{register_type(value.dtype)} {total} = {identity(value)};")
-        return total
-
     def _join_lanes(self, value: Value, total: str) -> None:
         self.writer.join(value.attributes["function"], value.dtype, [total], self.layout.lanes, self.spacing)
         self.writer.bind(value, total)
 
     def reduce(self, value: Value) -> str:
-        writer, total = self.writer, self._start(value)
+        writer, total = self.writer, _start(self.writer, value)
         if keeps := self.unrolled and self.parts == 1 and self.rows.is_read_again(value):
             writer.line(f"{register_type(value.dtype)} {total}_row[{self.turns * self.layout.run}];")
         for index, number in self._sweep():
@@ -149,7 +174,7 @@ class _Kernel:
     def join_parts(self, partials: dict[Value, Buffer]) -> None:
         writer, parts = self.writer, self.layout.parts
         for value, buffer in partials.items():
-            total = self._start(value)
+            total = _start(self.writer, value)
             with writer.loop("part", parts, writer.index(self.lane), step=self.layout.lanes) as part:
                 writer.line(combine(value, total, writer.load(buffer, self.row * parts + part)))
             self._join_lanes(value, total)

@@ -146,7 +146,7 @@ def multiply(
                 carrier.deliver()
             writer.line("BARRIER;")
             fetch(number + 1)  # The next tile travels from global memory while this one is multiplied.
-            with writer.loop("deep", step, pragma=UNROLL) as deep:
+            with writer.loop("deep", step, pragma='_Pragma("unroll 8")') as deep:
                 for name, side in zip(("left", "right"), sides, strict=True):
                     start = writer.index(
                         (deep if side.source else (number - span[0]) * step + deep) * pitch(side.patch)

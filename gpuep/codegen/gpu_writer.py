@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from gpuep.codegen import scalars
 from gpuep.codegen.target import Target
 from gpuep.codegen.writer import Assembly, Writer
-from gpuep.ir.dtypes import HALVES, DType, arithmetic_type, reduction_identity
+from gpuep.ir.dtypes import FLOAT16, DType, arithmetic_type, reduction_identity
 from gpuep.ir.fuse import Group
 from gpuep.ir.graph import Value
 from gpuep.ir.guards import hint, less
@@ -22,7 +20,7 @@ THREADS = 256
 WARP = 32
 UNROLL = '_Pragma("unroll")'
 _VECTOR_BYTES = 16
-_BITS = np.dtype(np.uint16)
+_LONGEST_SEARCH = 8  # Steps from a value down to its padding. Each view can double the length of an index.
 # Drivers count compute units in their own ways, and even a small GPU wants this many work-groups.
 _LEAST_GROUPS = 64
 
@@ -58,24 +56,12 @@ class Footprint:
     itemsize: int
 
 
-class _Probe(Writer):
-    """Notes the loads that a kernel would make."""
-
-    def __init__(self, assembly: Assembly, group: Group) -> None:
-        super().__init__(assembly, group)
-        self.loads: list[tuple[Buffer, Size]] = []
-
-    def load(self, buffer: Buffer, offset: Size) -> str:
-        self.loads.append((buffer, offset))
-        return self.name("value")
-
-
 def footprint(assembly: Assembly, group: Group, value: Value) -> Footprint:
-    probe, index = _Probe(assembly, group), every_index(value)
+    probe, index = Writer(assembly, group), every_index(value)
     probe.read(value, index)
-    if not probe.loads:
+    if not probe.accesses:
         return Footprint((math.inf,) * value.rank, value.dtype.itemsize)
-    buffer, offset = max(probe.loads, key=lambda load: hint(load[0].bytes))
+    buffer, offset = max(probe.accesses, key=lambda access: hint(access[0].bytes))
     origin = {symbol.text: 0 for symbol in symbols(offset) if symbol.limit is not None}
     start = hint(substitute(offset, origin))
     # Two places on, since two elements may share a byte.
@@ -150,7 +136,9 @@ class GpuWriter(Writer):
 
     def _margins(self, value: Value, index: Index) -> list[Size]:
         """Those of the first choice that reading an element meets."""
-        while value is self.group.root or value not in self.assembly.buffers:
+        for _ in range(_LONGEST_SEARCH):
+            if value is not self.group.root and value in self.assembly.buffers:
+                break
             if value.primitive == "pad":
                 return inside_padding(value, index)
             if value.primitive == "concat" and len(value.inputs) == 2:
@@ -158,7 +146,7 @@ class GpuWriter(Writer):
                 return [value.inputs[0].shape[axis] - 1 - index[axis]]
             if value.primitive in SIMPLE_VIEWS:
                 index = source_index(value, index)
-            elif value.primitive != "cast":
+            elif value.primitive not in ("cast", "elementwise"):
                 break
             value = value.inputs[0]
         return []
@@ -183,10 +171,9 @@ class GpuWriter(Writer):
             address = f"{self.pointer(buffer)} + {self.index(offset - place)}"
             vector = self._scopes[-1][key] = self.name("vector")
             self.line(f"LOAD_VECTOR({scalars.STORAGE_TYPES[buffer.dtype]}, {width}, {vector}, {address});")
-        element = f"{vector}[{place}]"
-        return self.assign(
-            scalars.reinterpret(element, _BITS, buffer.dtype) if buffer.dtype in HALVES else element, buffer.dtype
-        )
+        if buffer.dtype == FLOAT16:  # `load_half` reads only global memory.
+            return self.assign(f"half_to_float({vector}[{place}])", FLOAT16)
+        return self.assign(scalars.load(vector, str(place), buffer.dtype), buffer.dtype)
 
     def store(self, buffer: Buffer, offset: Size, element: str) -> None:
         if self._run == 1:
@@ -195,15 +182,15 @@ class GpuWriter(Writer):
             self._stores.append((buffer, offset, element))
 
     def _store_vector(self, buffer: Buffer, offset: Size, elements: list[str]) -> None:
-        if buffer.dtype in HALVES:
-            elements = [scalars.reinterpret(element, buffer.dtype, _BITS) for element in elements]
-        kind, address = (
-            scalars.STORAGE_TYPES[buffer.dtype],
-            f"{self.pointer(buffer, written=True)} + {self.index(offset)}",
-        )
         vector = self.name("vector")
-        self.line(f"VECTOR({kind}, {len(elements)}, {vector}) = {{{', '.join(f'({kind})({e})' for e in elements)}}};")
-        self.line(f"STORE_VECTOR({kind}, {len(elements)}, {vector}, {address});")
+        declaration = f"{scalars.STORAGE_TYPES[buffer.dtype]}, {len(elements)}, {vector}"
+        self.line(f"VECTOR({declaration});")
+        for place, element in enumerate(elements):
+            if buffer.dtype == FLOAT16:
+                self.line(f"{vector}[{place}] = float_to_half({element});")
+            else:
+                self.line(scalars.store(vector, str(place), element, buffer.dtype))
+        self.line(f"STORE_VECTOR({declaration}, {self.pointer(buffer, written=True)} + {self.index(offset)});")
 
     def join(
         self, function: str, dtype: DType, totals: Sequence[str], lanes: int, spacing: int = 1, memory: str = ""

@@ -79,6 +79,12 @@ def test_heads_are_shared_only_where_consecutive_ones_repeat(axis, times, stored
     assert attention.inputs[1].shape[1] == stored_heads
 
 
+@pytest.mark.parametrize(("constant", "operands"), [("zero", 3), ("lowest", 4)])
+def test_a_mask_of_zeros_is_dropped(constant, operands):
+    (attention,) = run(f"{SCORES} z = Add(s, {constant}) {RESULT}").all("attention")
+    assert len(attention.inputs) == operands
+
+
 def test_a_padding_mask_keeps_its_size():
     (attention,) = run(f"{SCORES} z = Add(s, mask) {RESULT}").all("attention")
     assert unbroadcast(attention.inputs[3]).shape[1:3] == (1, 1)

@@ -43,7 +43,7 @@ def find_attention(value: Value, readers: Readers) -> Value | None:
     query, key, values = (p.reshape(each, (*batch, *each.shape[-2:])) for each in (query, key, value.inputs[1]))
     if _distinct_heads(key).shape[1] == _distinct_heads(values).shape[1]:
         key, values = _distinct_heads(key), _distinct_heads(values)
-    mask = masking[1]
+    mask = None if masking[1] and number(masking[1]) == 0 else masking[1]
     safe = safe and not _is_finite(mask)
     result = composites.attention(query, key, values, mask, scale=scale, safe=safe, dtype=value.dtype)
     return p.reshape(result, value.shape)
