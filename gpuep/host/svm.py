@@ -19,7 +19,7 @@ class _Machine:
     def __init__(self, vectors: Array, weights: Array, bias: Array, kind: str, parameters: Sequence[float]) -> None:
         choose("kernel_type", kind, ("LINEAR", "POLY", "RBF", "SIGMOID"))
         self._kind, self._vectors, self._weights, self._bias = kind, vectors.T, weights, bias
-        self._gamma, self._offset, self._degree = parameters or (0, 0, 0)
+        self._gamma, self._offset, self._degree = map(float, parameters or [0.0] * 3)
         self._squares = (vectors * vectors).sum(axis=1)
         if kind == "LINEAR":
             self._vectors = self._vectors @ weights

@@ -8,7 +8,6 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import BinaryIO
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from gpuep import errors
 from gpuep.ir.dtypes import Array
@@ -28,7 +27,7 @@ _OTHER_FORMATS = {
     rb"....ORTM": "is in ONNX Runtime's .ort format. Use the .onnx file that it was made from.",
     rb"PK\x03\x04.*(\.pkl|/data/|/\.data/)": f"is a PyTorch file. {_EXPORT}, with torch.onnx.export.",
     rb"\x80[\x02-\x05]": f"is a Python pickle, such as PyTorch or scikit-learn saves. {_EXPORT}.",
-    rb"PK\x03\x04|\x1f\x8b|.{257}ustar": "is an archive. Unpack it, and give the .onnx file inside.",
+    rb"PK\x03\x04|\x1f\x8b|.{257}ustar": "is an archive, not an ONNX model. If it holds one, unpack it first.",
     rb'.{4}\0{4}\{"': f"is a safetensors file, which holds weights and no graph. {_EXPORT}.",
     rb"GGUF": "is a GGUF file. Use an ONNX export of the model.",
     rb"....TFL3": "is a TensorFlow Lite model. Convert it to ONNX first, with tf2onnx.",
@@ -62,7 +61,7 @@ def _parse(file: BinaryIO, name: str) -> tuple[onnx.ModelProto, list[Array]]:
         if model.HasField("graph"):
             return model, payloads
         verdict = "holds no graph: it is truncated, or is not an ONNX model. Download or export it again."
-    except DecodeError as error:
+    except wire.Damaged as error:
         if isinstance(error, wire.Truncated) and is_like_model:
             verdict = f"is truncated: {error}. Download or copy it again."
         else:

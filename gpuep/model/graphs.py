@@ -93,21 +93,16 @@ class GraphReader:
         )
 
     def inline(
-        self,
-        function: onnx.FunctionProto,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-        call: Scope,
-        visible: Mapping[str, str],
+        self, function: onnx.FunctionProto, inputs: Sequence[str], outputs: Sequence[str], call: Scope
     ) -> list[Node]:
-        """A function's nodes, reading `inputs` and writing `outputs`. Only `visible` names reach in from outside."""
+        """A function's nodes, reading `inputs` and writing `outputs`."""
         _check_depth(call.depth)
         if len(inputs) > len(function.input) or len(outputs) > len(function.output):
             raise errors.InvalidGraph(
                 f"Function {function.name} has {len(function.input)} inputs and {len(function.output)} outputs, "
                 f"but is called with {len(inputs)} and {len(outputs)}."
             )
-        names = ChainMap(dict(zip_longest(function.input, inputs, fillvalue="")), dict(visible))
+        names = ChainMap(dict(zip_longest(function.input, inputs, fillvalue="")))
         opsets = {**call.opsets, **opsets_of(function.opset_import)}
         scope = Scope(opsets, names, {}, call.prefix, call.depth + 1)
         scope = replace(
@@ -127,7 +122,7 @@ class GraphReader:
         for name in filter(None, names):
             if name in own:
                 raise errors.InvalidGraph(f"The value {name!r} is defined twice.")
-            if text(name).startswith("\0") and not self._namespace:  # Such names are gpuep's own.
+            if text(name).startswith("\0"):  # Such names are gpuep's own.
                 raise errors.InvalidGraph(f"The name {name!r} starts with NUL.")
             unique = chosen.get(name)
             if unique is None:
@@ -150,7 +145,7 @@ class GraphReader:
             if not each.ref_attr_name or each.ref_attr_name in scope.arguments
         }
         if function := self._functions.get((domain, op_type, proto.overload)):
-            return self.inline(function, inputs, outputs, replace(scope, arguments=given, prefix=f"{name}/"), {})
+            return self.inline(function, inputs, outputs, replace(scope, arguments=given, prefix=f"{name}/"))
         if not domain and domain not in scope.opsets:
             raise errors.InvalidGraph(
                 f"The model imports no opset of ai.onnx for node {name!r}. The file may be truncated: get it again."

@@ -69,4 +69,4 @@ def _signature(name: str, declared: onnx.TypeProto) -> Signature:
 
 
 def _type_name(code: int) -> str:
-    return onnx.TensorProto.DataType.Name(code).lower()
+    return str(onnx.TensorProto.DataType.Name(code)).lower()

@@ -34,7 +34,8 @@ class Model:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(array.nbytes for array in self.initializers.values())
+        constants = [node.attributes.get("value") for node in self.nodes if node.op_type == "Constant"]
+        return sum(getattr(array, "nbytes", 0) for array in (*self.initializers.values(), *constants))
 
     def digest(self) -> str:
         """Identifies the graph and its weights."""

@@ -1,6 +1,5 @@
 """What ONNX's schemas offer for an operator that gpuep has not written: a function body, or else an error."""
 
-from collections import ChainMap
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -46,6 +45,8 @@ def unknown_operator(node: Node) -> errors.GpuepError:
 
 def schema_function(node: Node) -> Callable[..., Expansion] | None:
     """An operator's function that expands the node into the body in its schema, if there is one."""
+    if any(isinstance(setting, Subgraph) for setting in node.attributes.values()):
+        return None  # ONNX would need the subgraph's types, which are not kept.
     schema = _schema(node.op_type, node.domain, node.opset)
     return _expand if schema and (schema.has_function or schema.has_context_dependent_function) else None
 
@@ -86,29 +87,18 @@ def _body_nodes(node: Node, types: Sequence[bytes]) -> list[Node]:
     function = onnx.FunctionProto.FromString(body)
     if not function.node:
         raise errors.InvalidGraph("ONNX does not define the operator for these inputs and attributes")
-    # Bodies hold copies of the node's subgraphs, which still read from outside.
-    outside = Scope({node.domain: node.opset}, ChainMap({name: name for name in node.captures}))
+    outside = Scope({"": NEWEST_OPSETS[""], node.domain: node.opset})
     defaults = [each.default_value for each in schema.attributes.values() if each.default_value.type]
     arguments = {each.name: (each, outside) for each in (*defaults, *proto.attribute)}
     call = Scope(outside.opsets, outside.names, arguments, f"{node.name}/")
     reader = GraphReader(TensorReader(), namespace=f"\0{node.outputs}")
-    return reader.inline(function, node.inputs, node.outputs, call, outside.names)
+    return reader.inline(function, node.inputs, node.outputs, call)
 
 
 def _node_proto(node: Node) -> onnx.NodeProto:
     proto = helper.make_node(node.op_type, node.inputs, node.outputs, node.name, domain=node.domain)
     for name, setting in node.attributes.items():
+        content: Any = onnx.numpy_helper.from_array(setting) if isinstance(setting, np.ndarray) else setting
         empty = onnx.AttributeProto.INTS if isinstance(setting, tuple) and not setting else None
-        proto.attribute.append(helper.make_attribute(name, _setting_proto(setting), attr_type=empty))
+        proto.attribute.append(helper.make_attribute(name, content, attr_type=empty))
     return proto
-
-
-def _setting_proto(setting: Any) -> Any:
-    if isinstance(setting, np.ndarray):
-        return onnx.numpy_helper.from_array(setting)
-    if isinstance(setting, Subgraph):
-        inputs, outputs = (
-            [helper.make_empty_tensor_value_info(name) for name in names] for names in (setting.inputs, setting.outputs)
-        )
-        return helper.make_graph([_node_proto(node) for node in setting.nodes], "body", inputs, outputs)
-    return [_setting_proto(each) for each in setting] if isinstance(setting, tuple) else setting

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from gpuep.ir.dtypes import Array
 
@@ -17,6 +17,7 @@ PAYLOAD = "gpuep.payload"
 
 _LARGE_BYTES = 2**14
 _DEEPEST = 100  # Protobuf's own limit.
+_TOO_DEEP = "its subgraphs are nested deeper than protobuf's limit"
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 # By message, the numbers of the fields that lead to tensors.
 _PATHS = {
@@ -32,7 +33,11 @@ _LISTS = {"attribute": (7, 8, 9), "tensor": (6,)}
 _RAW_DATA, _FLOAT_DATA = 9, 4
 
 
-class Truncated(DecodeError):
+class Damaged(Exception):
+    """The bytes are not a model's protobuf."""
+
+
+class Truncated(Damaged):
     """The file ends inside a field."""
 
 
@@ -41,7 +46,10 @@ def parse(file: BinaryIO) -> tuple[onnx.ModelProto, list[Array]]:
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
     splitter = _Splitter(file)
-    return onnx.ModelProto.FromString(splitter.message("model", size, 0)), splitter.payloads
+    try:
+        return onnx.ModelProto.FromString(splitter.message("model", size, 0)), splitter.payloads
+    except DecodeError as error:
+        raise Damaged(_TOO_DEEP if "MaxDepth" in str(error) else error) from None
 
 
 def read_bytes(file: BinaryIO, count: int) -> Array:
@@ -67,13 +75,13 @@ class _Splitter:
     def message(self, kind: str, end: int, depth: int) -> bytes:
         """The message from here to `end`, without its large tensors' data."""
         if depth > _DEEPEST:
-            raise DecodeError("its subgraphs are nested too deeply")
-        file, kept = self.file, []
+            raise Damaged(_TOO_DEEP)
+        file, kept = self.file, list[bytes]()
         while file.tell() < end:
             tag = self.varint()
             field, encoding = divmod(tag, 8)
             if field == 0 or encoding not in (_VARINT, _FIXED64, _SIZED, _FIXED32):
-                raise DecodeError(f"there is no protobuf field at byte {file.tell() - 1:,}")
+                raise Damaged(f"there is no protobuf field at byte {file.tell() - 1:,}")
             if field in _LISTS.get(kind, ()):
                 kept += _varint(tag), file.read(max(end - file.tell(), 0))
             elif encoding == _VARINT:
@@ -83,7 +91,7 @@ class _Splitter:
             else:
                 kept += _varint(tag), file.read(8 if encoding == _FIXED64 else 4)
         if file.tell() != end:
-            raise DecodeError(f"a field overruns its {kind} at byte {end:,}")
+            raise Damaged(f"a field overruns its {kind} at byte {end:,}")
         return b"".join(kept)
 
     def sized(self, kind: str, tag: int, end: int, depth: int) -> bytes:
@@ -92,11 +100,11 @@ class _Splitter:
         if stop > end:
             if kind == "model":
                 raise Truncated(f"it has {end:,} bytes of at least {stop:,}")
-            raise DecodeError(f"a field overruns its {kind} at byte {end:,}")
+            raise Damaged(f"a field overruns its {kind} at byte {end:,}")
         if length >= _LARGE_BYTES and kind == "tensor" and field in (_RAW_DATA, _FLOAT_DATA):
             entry = onnx.StringStringEntryProto(key=PAYLOAD, value=str(len(self.payloads)))
             self.payloads.append(read_bytes(self.file, length))
-            return onnx.TensorProto(external_data=[entry]).SerializeToString()
+            return bytes(onnx.TensorProto(external_data=[entry]).SerializeToString())
         if length >= _LARGE_BYTES and field in _PATHS[kind]:
             content = self.message(_PATHS[kind][field], stop, depth + 1)
         else:
@@ -111,4 +119,4 @@ class _Splitter:
             number |= (byte[0] & 127) << shift
             if byte[0] < 128:
                 return number
-        raise DecodeError(f"the number before byte {self.file.tell():,} never ends")
+        raise Damaged(f"the number before byte {self.file.tell():,} never ends")

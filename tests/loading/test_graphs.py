@@ -107,6 +107,8 @@ def test_subgraphs_nested_past_the_limit():
         graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
     with pytest.raises(gpuep.InvalidGraph, match="limit of 64 levels"):
         session(model)
+    with pytest.raises(gpuep.InvalidProtobuf, match="nested deeper"):
+        session(model.SerializeToString())
 
 
 def test_nodes_out_of_order_and_names_that_are_not_utf8():
