@@ -85,6 +85,9 @@ def test_a_plugin_that_fails_to_list_devices_hides_no_other(library):
     [
         ("npu", None, "Cannot load"),
         ("npu", "def broken(", "SyntaxError"),
+        ("npu", "raise SystemExit(3)", "SystemExit"),
+        ("npu", LIBRARY + "CONTRACT_VERSION = 2", "version 2 of the plugin contract.*Upgrade gpuep"),
+        ("npu", LIBRARY.replace("[Factory()]", "[Factory(), Factory()]"), "a name of its own"),
         ("npu", "", "must define create_ep_factories"),
         ("npu", "def create_ep_factories(): return [3]", "must return EpFactory"),
         ("npu", LIBRARY.replace(NPU, CUDA), "another library has registered"),
@@ -96,3 +99,25 @@ def test_a_bad_library_is_refused(library, name, text, words):
     with pytest.raises(gpuep.Fail, match=words):
         gpuep.register_execution_provider_library(name, library)
     assert len(gpuep.get_all_providers()) == 3
+
+
+@pytest.mark.parametrize("name", ["libonnxruntime_providers_qnn.so", "/opt/libep.so.1", "example_ep.dll"])
+def test_a_native_library_is_told_what_is_supported(library, name):
+    with pytest.raises(gpuep.Fail, match=r"native library.*Python file or module"):
+        gpuep.register_execution_provider_library("native", name)
+
+
+def test_a_package_by_its_folder(library, tmp_path):
+    (tmp_path / "package").mkdir()
+    library.rename(tmp_path / "package" / "devices.py")
+    (tmp_path / "package" / "__init__.py").write_text("from .devices import create_ep_factories")
+    gpuep.register_execution_provider_library("npu", tmp_path / "package")
+    assert NPU in gpuep.get_available_providers()
+
+
+def test_a_file_is_read_afresh_once_it_was_unregistered(library):
+    gpuep.register_execution_provider_library("npu", library)
+    gpuep.unregister_execution_provider_library("npu")
+    library.write_text(LIBRARY.replace(NPU, "RenamedExecutionProvider"))
+    gpuep.register_execution_provider_library("npu", library)
+    assert gpuep.get_all_providers()[3:] == ["RenamedExecutionProvider"]
