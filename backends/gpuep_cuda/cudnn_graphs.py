@@ -79,10 +79,6 @@ def _handle(device: CudaDevice) -> Any:
     return frontend().create_handle()
 
 
-def _refusals() -> tuple[type[Exception], ...]:
-    return frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError
-
-
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:200]
 
@@ -120,20 +116,28 @@ def routines(problem: Problem, device: CudaDevice) -> Iterator[Routine]:
         # The stream that it served last may be gone.
         frontend().set_stream(handle=handle, stream=0)
         graph = plan(problem, handle=handle)
-    except _refusals() as error:
+    except Exception as error:  # The frontend declines with several classes, which differ between its versions.
         raise Declined(f"cuDNN declined: {_first_line(error)}") from error
+    failure, found = "it offered none", False
     for index in range(graph.get_execution_plan_count()):
         try:
-            graph.build_plan_at_index(index)
-        except _refusals():
+            routine = _Plan(graph, index, handle)
+        except Exception as error:
+            failure = _first_line(error)
             continue
-        if (routine := _Plan(graph, index, handle)).workspace_bytes <= WORKSPACE_LIMIT:
-            yield routine
+        if routine.workspace_bytes > WORKSPACE_LIMIT:
+            failure = f"it needs a workspace of {routine.workspace_bytes:,} bytes"
+            continue
+        found = True
+        yield routine
+    if not found:
+        raise Declined(f"cuDNN built no plan: {failure}")
 
 
 class _Plan(Routine):
     def __init__(self, graph: Any, index: int, handle: Any) -> None:
         self._graph, self._index, self._handle = graph, index, handle
+        graph.build_plan_at_index(index)
         self.workspace_bytes = graph.get_workspace_size_plan_at_index(index)
 
     def bind(self, addresses: Sequence[int], workspace: int) -> Step:
@@ -143,7 +147,7 @@ class _Plan(Routine):
             try:
                 frontend().set_stream(handle=self._handle, stream=stream)
                 self._graph.execute_plan_at_index(pointers, workspace, self._index, handle=self._handle)
-            except _refusals() as error:
+            except Exception as error:
                 raise EPFail(f"cuDNN failed: {error}") from error
 
         return execute

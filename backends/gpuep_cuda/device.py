@@ -68,7 +68,8 @@ class CudaDevice(Device):
     def __init__(self, ordinal: int) -> None:
         self.number, self.process = ordinal, os.getpid()
         try:
-            runtime.setDevice(ordinal)  # Since CUDA 12 this also starts the context.
+            runtime.setDevice(ordinal)
+            runtime.memGetInfo()  # Like any call that needs the context, it starts it.
             self._context = driver.ctxGetCurrent()
             properties = runtime.getDeviceProperties(ordinal)
         except _ERRORS as error:

@@ -67,7 +67,10 @@ def _chains(product: Value, sole_reader: Reader) -> Iterator[Chain]:
             continue
         if reader.primitive == "cast" and link.dtype == FLOAT32 and reader.dtype in HALVES:
             yield replace(chain, result=reader)
-            return
+            if not reader.attributes.get("checked"):  # The model itself rounds here, not the option `precision`.
+                return
+            link = reader
+            continue
         if reader.operation == "add" and is_new and chain.residual is None and others and _is_in_full(others[0]):
             chain = Chain(reader, others[0].inputs[0] if _widens(others[0]) else others[0])
         elif reader.operation == "maximum" and is_new and others and number(others[0]) == 0:

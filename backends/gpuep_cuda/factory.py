@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 # For each CUDA release that gpuep has an extra for: its oldest driver and its oldest architecture.
 _OLDEST_DRIVER = {12: 525, 13: 580}
 _OLDEST_ARCHITECTURE = {12: 50, 13: 75}
-_SWITCHES = ("tune", "graphs", "libraries")
+_SWITCHES = ("tune", "graphs", "libraries", "fast_gelu")
 # ONNX Runtime's options, which are accepted and have no effect.
 _IGNORED_OPTIONS = (
     "arena_extend_strategy cudnn_conv1d_pad_to_nc1d cudnn_conv_algo_search cudnn_conv_use_max_workspace "
@@ -117,14 +117,16 @@ class CudaFactory(EpFactory):
         )
 
     def _wheel_problems(self, device: OrtHardwareDevice, hardware: Machine) -> Iterator[Incompatibility]:
-        version = hardware.survey("cuda").version
-        driver = int(version.partition(".")[0]) if version else max(_OLDEST_DRIVER)
-        architecture = _architecture(device)
+        version, driver, architecture = (
+            hardware.survey("cuda").version,
+            _driver_release(hardware),
+            _architecture(device),
+        )
         if architecture and architecture < _OLDEST_ARCHITECTURE[12]:
             cause = f"Its compute capability, {_capability(architecture)}, is below the 5.0 that CUDA 12 needs."
             yield Incompatibility(Reason.DEVICE_INCOMPATIBLE, cause, "Use OpenCLExecutionProvider on this card.")
             return
-        fitting = 13 if driver >= 13 and (architecture or 75) >= _OLDEST_ARCHITECTURE[13] else 12
+        fitting = _fitting_release(driver, architecture)
         install = f"pip install 'gpuep[cuda{fitting}]'"
         for library, present in ("CuPy", has_cupy()), ("NVRTC", self._nvrtc):
             if not present:
@@ -141,6 +143,12 @@ class CudaFactory(EpFactory):
             cause = f"Its compute capability, {_capability(architecture)}, is {side} for the installed NVRTC {release}."
             remedy = switch if fitting != release else f"pip install -U 'cuda-toolkit[nvrtc]=={release}.*'"
             yield Incompatibility(Reason.DEVICE_INCOMPATIBLE, cause, f"Run: {remedy}")
+
+    def missing_extra(self, hardware: Machine) -> str | None:
+        driver = _driver_release(hardware)
+        architectures = [_architecture(device) for device in hardware if hardware.sightings(device, "cuda")]
+        fitting = [_fitting_release(driver, each) for each in architectures if each >= _OLDEST_ARCHITECTURE[12]]
+        return f"cuda{min(fitting)}" if fitting and driver >= 12 and not (has_cupy() and self._nvrtc) else None
 
     def explain_absence(self, hardware: Machine) -> Incompatibility:
         if any(map(hardware.is_hidden, hardware)):
@@ -174,6 +182,15 @@ def _driver_problems(device: OrtHardwareDevice, hardware: Machine) -> Iterator[I
         cause = " ".join(f"{fault}." for fault in cuda.faults) or "The CUDA driver does not list this card."
         remedy = "Check nvidia-smi. After a driver update, reboot; in a container, pass this GPU in."
         yield Incompatibility(Reason.DRIVER_INCOMPATIBLE, cause, remedy)
+
+
+def _driver_release(hardware: Machine) -> int:
+    version = hardware.survey("cuda").version
+    return int(version.partition(".")[0]) if version else max(_OLDEST_DRIVER)
+
+
+def _fitting_release(driver: int, architecture: int) -> int:
+    return 13 if driver >= 13 and (architecture or 75) >= _OLDEST_ARCHITECTURE[13] else 12
 
 
 def _architecture(device: OrtHardwareDevice) -> int:

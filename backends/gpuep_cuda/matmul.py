@@ -8,7 +8,7 @@ from itertools import pairwise
 from math import prod
 from typing import TYPE_CHECKING
 
-from gpuep.ir.dtypes import FLOAT32, HALVES, DType
+from gpuep.ir.dtypes import BFLOAT16, FLOAT32, HALVES, DType
 from gpuep.ir.graph import Value
 from gpuep.ir.guards import hint
 from gpuep.plan.memory import Layout
@@ -46,8 +46,8 @@ def is_plain_product(value: Value) -> bool:
 class CublasLt(Vendor):
     name = "cuBLASLt"
 
-    def __init__(self, architecture: int, precision: str) -> None:
-        self._architecture, self._precision = architecture, precision
+    def __init__(self, architecture: int, precision: str, fast_gelu: bool) -> None:
+        self._architecture, self._precision, self._fast_gelu = architecture, precision, fast_gelu
 
     def claim(self, value: Value, sole_reader: Reader) -> Claim | str | None:
         if not is_plain_product(value):
@@ -70,11 +70,11 @@ class CublasLt(Vendor):
         return Claim(self.name, chain.result, (*factors, *others), _Details(axes, epilogue))
 
     def _activations(self, dtype: DType) -> tuple[str, ...]:
-        # Its GELU is the tanh form, and may use the card's approximate tanh: too coarse for true float32. The erf
-        # form is up to 4.7e-4 away, half a step of float16 near 1, so it passes only where half was asked for.
-        if dtype in HALVES and self._precision in ("fp16", "bf16"):
-            return "relu", "gelu_tanh", "gelu"
-        return ("relu",) if dtype == FLOAT32 and self._precision == "fp32" else ("relu", "gelu_tanh")
+        # Its GELU is the tanh form, and may use the card's approximate tanh: too coarse for true float32. The erf form
+        # is up to 4.7e-4 away, which is lost in the rounding of bfloat16 but not in that of float16.
+        if dtype == FLOAT32 and self._precision == "fp32":
+            return ("relu",)
+        return "relu", "gelu_tanh", *["gelu"] * (self._fast_gelu or dtype == BFLOAT16)
 
     def describe(self, call: LibraryCall, views: Sequence[View]) -> Gemm:
         details: _Details = call.claim.details

@@ -33,7 +33,7 @@ class VirtualCudaProvider(CompilingProvider):
 
     def __init__(self, architecture: int, options: Mapping[str, str], card: CudaDevice | None = None) -> None:
         self.architecture, precision = architecture, options["precision"]
-        vendors = CublasLt(architecture, precision), Cudnn(architecture, precision)
+        vendors = CublasLt(architecture, precision, options.get("fast_gelu") == "1"), Cudnn(architecture, precision)
         self.vendors = {vendor.name: vendor for vendor in vendors if options.get("libraries") != "0"}
         target = Target(
             dialect="cuda",

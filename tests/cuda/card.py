@@ -154,6 +154,10 @@ class Card:
     def setDevice(self, device):
         self._thread.context = CONTEXT
 
+    @_api
+    def memGetInfo(self):
+        return self.memory - self.bytes_in_use, self.memory
+
     def ctxGetCurrent(self):
         return getattr(self._thread, "context", 0)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import gpuep
 from tests.cuda.double import session_on_cuda
 from tests.cuda.programs import NETWORK, assert_right, calls, images, normal, notes, program
 
@@ -28,10 +29,14 @@ EPILOGUES = program(
 )
 
 
-@pytest.mark.parametrize(("precision", "gelus"), [("fp32", 0), ("tf32", 1), ("fp16", 2), ("bf16", 2)])
-def test_epilogues(cuda, precision, gelus):
-    """The tanh form stands for the erf form only in half precision, and is not trusted with true float32."""
-    session, feed = session_on_cuda(EPILOGUES, precision=precision), {"x": normal(9, 16), "r": normal(9, 24)}
+@pytest.mark.parametrize(
+    ("precision", "fast_gelu", "gelus"),
+    [("fp32", 1, 0), ("tf32", 0, 1), ("fp16", 0, 1), ("fp16", 1, 2), ("bf16", 0, 2)],
+)
+def test_epilogues(cuda, precision, fast_gelu, gelus):
+    """The tanh form stands for the erf form only in bfloat16 or on request, and is not trusted with true float32."""
+    session = session_on_cuda(EPILOGUES, precision=precision, fast_gelu=fast_gelu)
+    feed = {"x": normal(9, 16), "r": normal(9, 24)}
     assert_right(session, EPILOGUES, feed, TOLERANCES[precision])
     made = calls(session, feed)
     assert {"cuBLASLt matmul+bias+relu", "cuBLASLt matmul+residual+relu"} <= set(made)
@@ -95,6 +100,22 @@ def test_convolutions(cuda, precision):
     assert {"cuDNN conv+bias+relu", "cuDNN conv+bias+residual+relu"} <= set(made), notes(session, feed)
     if cuda:
         assert cuda.executed["cuDNN"] == len(made) == 5, notes(session, feed)
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_an_overflow_is_reported_through_the_libraries(cuda, taps):
+    """The first layer gives infinity, and the second turns it into NaN, which its ReLU must not hide."""
+    text = """(float[2, 8, 9, 9] x) => (float[2, 8, ?, ?] y) {
+        a = Conv(x, large)  a2 = Relu(a)  b = Conv(a2, mixed)  b2 = Relu(b)  y = Conv(b2, mixed)
+    }"""
+    large = np.full((8, 8, taps, taps), 100, np.float32)
+    session = session_on_cuda(
+        program(text, large=large, mixed=large * np.float32([1, -1] * 4)[:, None, None]), precision="fp16"
+    )
+    feed = {"x": np.full((2, 8, 9, 9), 1000, np.float32)}
+    with pytest.raises(gpuep.EPFail, match="float16"):
+        session.run(None, feed)
+    assert len(calls(session, feed)) == 3
 
 
 ATTENTION = program(

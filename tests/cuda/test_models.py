@@ -9,6 +9,7 @@ from benchmarks.sessions import onnxruntime_session
 from tests.cuda.double import session_on_cuda
 from tests.support import relative_error
 
+pytestmark = pytest.mark.filterwarnings("error:A CUDA graph could not be captured")
 TOLERANCES = {"fp32": 1e-4, "fp16": 5e-3}
 oracle = functools.cache(lambda name: onnxruntime_session(Model(name, tiny=True).export()))
 
@@ -25,13 +26,13 @@ def check(session, name, shape, precision="fp32"):
 )
 def test_model(cuda, name, precision):
     session = session_on_cuda(Model(name, tiny=True).export(), precision=precision)
-    # A hot shape, launched and then replayed, and a cold one, which cuDNN leaves to the generated kernels.
-    for shape in [(2, 19), (2, 19), (3, 9), (3, 9)]:
+    # A hot shape, for as long as a capture is tried, and a cold one, which cuDNN leaves to the generated kernels.
+    for shape in [*[(2, 19)] * 4, (3, 9), (3, 9)]:
         check(session, name, shape, precision)
     libraries = {kernel.library for kernel in session.explain(Model(name, tiny=True).feed(2, 19)).kernels}
     assert libraries == {None, "cuBLASLt", "cuDNN"} - ({"cuDNN"} if name == "minilm" else set())
     if cuda:
-        assert cuda.counts["graph_launches"] == 2
+        assert cuda.counts["graph_launches"] == 4
 
 
 @pytest.mark.parametrize("name", ["minilm", "resnet50"])
