@@ -139,7 +139,8 @@ class Lane:
             else:
                 place[...] = tensor
         places = list(zip(plan.outputs, seat.outputs, strict=True))
-        arrays |= {buffer: np.empty_like(place) for buffer, place in places if buffer in seat.in_place}
+        empty = self._pool.host.empty
+        arrays |= {buffer: empty(place.shape, place.dtype) for buffer, place in places if buffer in seat.in_place}
         seat.launcher.run_in_place(seat.frame, sizes, arrays)
         return [arrays[buffer] if buffer in seat.in_place else place.copy() for buffer, place in places]
 
@@ -226,7 +227,7 @@ class Lane:
             elif wish or (position in plan.resident and not self._unified):
                 outputs.append(DeviceArray.empty(self._pool, shape, buffer.dtype))
             else:
-                outputs.append(np.empty(shape, buffer.dtype))
+                outputs.append(self._pool.host.empty(shape, buffer.dtype))
         return outputs
 
     def _stage(self, room: int, needed: bool) -> Array:

@@ -1,20 +1,25 @@
 """Device memory: counted against a limit, used again, and kept for as long as a stream may touch it."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize, ref
+
+import numpy as np
 
 from gpuep.errors import OutOfMemory
+from gpuep.ir.dtypes import Array, DType
 from gpuep.plan.device import Block, Device, Event, Stream
 from gpuep.plan.memory import ALIGNMENT, bucket
 
 Purpose = Literal["weights", "work", "tensors", "staging"]
 # Blocks that no tensor uses are kept up to this much, or as much as the tensors hold if that is more.
 _SPARE_BYTES = 64 * 2**20
+_RECYCLED_BYTES, _SPARE_HOST_BYTES = 2**18, 2**28
 
 
 @dataclass(frozen=True)
@@ -64,9 +69,42 @@ def in_flight(device: Device) -> _InFlight:
     return _InFlight()
 
 
+class HostPool:
+    """Large outputs on the host use memory again, since every page of a fresh allocation costs a fault."""
+
+    def __init__(self) -> None:
+        self._spare: dict[int, list[Array]] = {}
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _RECYCLED_BYTES:
+            return np.empty(shape, dtype)
+        try:
+            memory = self._spare[bucket(size)].pop()
+        except (KeyError, IndexError):
+            if self._spare_bytes() > _SPARE_HOST_BYTES // 2:  # Sizes that have gone out of use make room.
+                self.trim()
+            memory = np.empty(bucket(size), np.uint8)
+        # Behind a memoryview this array is the base of all its views, so it dies with the last of them.
+        lease = np.frombuffer(memory.data, np.uint8, size)
+        finalize(lease, HostPool._give, ref(self), memory).atexit = False
+        return lease.view(dtype).reshape(shape)
+
+    @staticmethod
+    def _give(owner: "ref[HostPool]", memory: Array) -> None:
+        if (pool := owner()) is not None and pool._spare_bytes() + memory.size <= _SPARE_HOST_BYTES:
+            pool._spare.setdefault(memory.size, []).append(memory)
+
+    def _spare_bytes(self) -> int:
+        return sum(size * len(arrays) for size, arrays in self._spare.copy().items())
+
+    def trim(self) -> None:
+        self._spare = {}
+
+
 class Pool:
     def __init__(self, device: Device, limit: int | None = None) -> None:
-        self.device, self.limit = device, limit
+        self.device, self.limit, self.host = device, limit, HostPool()
         self._blocks: WeakKeyDictionary[Block, Purpose] = WeakKeyDictionary()
         # By size: each block, and the streams of other libraries that it was lent to.
         self._spare: dict[int, list[tuple[Block, Iterable[Stream]]]] = {}
@@ -116,6 +154,7 @@ class Pool:
         """Give the spare blocks back to the driver."""
         in_flight(self.device).drain()
         self._spare = {}
+        self.host.trim()
 
     def report(self) -> MemoryReport:
         held = dict.fromkeys(("weights", "work", "tensors", "staging"), 0)

@@ -27,6 +27,12 @@ TINY_MILLISECONDS = 0.025
 _SMALL_BYTES = 2**20
 
 
+def _elements(value: object) -> int:
+    if isinstance(value, list):
+        return sum(map(_elements, value))
+    return len(value) if isinstance(value, dict) else int(getattr(value, "size", 0))
+
+
 class Contest:
     """The winner so far meets each contender in turn, so at most two hold the model at once."""
 
@@ -50,7 +56,7 @@ class Contest:
 
     def _key(self) -> str:
         selection = self._selection
-        sizes = sorted((name, getattr(value, "size", 0).bit_length()) for name, value in self._feeds.items())
+        sizes = sorted((name, _elements(value).bit_length()) for name, value in self._feeds.items())
         devices = [
             (fingerprint(device), sorted(options.requested(device.ep_name, selection.config, {}).items()))
             for device in selection.contenders

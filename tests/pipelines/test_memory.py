@@ -93,3 +93,13 @@ def test_sessions_share_an_allocator_and_its_limit(provider, monkeypatch):
             attempt()
     sessions[0].release_memory()
     assert_layer(sessions[1].run(None, {"x": rows(1300)})[0], rows(1300))
+
+
+def test_a_large_output_is_used_again_only_when_no_view_of_it_is_left(provider):
+    session = open_session(LAYER, provider)
+    part = session.run(None, {"x": rows(1100)})[0][5:].T
+    (second,) = session.run(None, {"x": rows(1100, seed=1)})
+    assert_layer(part.T, rows(1100)[5:])
+    address = second.ctypes.data
+    del second
+    assert session.run(None, {"x": rows(1100)})[0].ctypes.data == address

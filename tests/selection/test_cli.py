@@ -134,9 +134,9 @@ def test_hub_models_come_with_their_external_data(gpuep, monkeypatch, tmp_path):
     (tmp_path / "remote/onnx").mkdir(parents=True)
     onnx.save(layer(), tmp_path / "remote/onnx/model.onnx", save_as_external_data=True, location="model.data")
 
-    def download(repository, name, local_dir):
+    def download(repository, name):
         content = (tmp_path / {"owner/repo": "remote"}[repository] / name).read_bytes()
-        path = (local_dir or tmp_path / "hub-cache") / name
+        path = tmp_path / "hub-cache" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
         return str(path)

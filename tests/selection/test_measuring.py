@@ -109,7 +109,7 @@ def test_a_contender_that_fails_is_reported_every_time(describe):
 
 def test_measuring_changes_no_result_and_no_feed(describe, monkeypatch):
     describe(laptop())
-    monkeypatch.setattr(gpuep.runtime.session, "_seeds", None)
+    monkeypatch.setattr(gpuep.runtime.opened, "_seeds", None)
     model = parse("noisy (float[batch, 64] x) => (float[batch, 64] y) { r = RandomUniformLike(x) y = Add(x, r) }")
     feed, results = {"x": FEED["x"].copy()}, []
     for policy in Policy.MAX_PERFORMANCE, Policy.DEFAULT:
@@ -119,6 +119,17 @@ def test_measuring_changes_no_result_and_no_feed(describe, monkeypatch):
     np.testing.assert_array_equal(*results)
     assert not np.array_equal(*results[0])
     np.testing.assert_array_equal(feed["x"], FEED["x"])
+
+
+def test_measuring_advances_a_bound_state_only_once(describe):
+    computer = describe(laptop())
+    session, state = gpuep.InferenceSession(layer(), options_with(Policy.MAX_PERFORMANCE)), FEED["x"].copy()
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", state)
+    binding.bind_ortvalue_output("y", state)
+    session.run_with_iobinding(binding)
+    assert len(computer.runs) > 2
+    np.testing.assert_allclose(state, FEED["x"] @ WEIGHT + FEED["x"], atol=1e-4)
 
 
 def test_threads_that_race_to_the_first_run_measure_once(describe, monkeypatch, tmp_path):
