@@ -10,7 +10,7 @@ import gpuep
 from gpuep.plan.array import DeviceArray
 from gpuep.runtime.assembly import Assembler
 from gpuep.runtime.steps import RunPlan
-from tests.control.helpers import check, floats, parse, spy, strict_session
+from tests.control.helpers import assert_same, check, floats, parse, spy, strict_session
 from tests.cuda.double import card, cuda, session_on_cuda  # noqa: F401
 
 CPU = "CPUExecutionProvider"
@@ -52,8 +52,9 @@ def test_an_if_on_a_size_or_a_small_input_is_one_plan(provider, condition):
 def test_an_if_on_data_compiles_each_branch_once(provider, monkeypatch):
     model = parse(f"""g (float[N] x) => (float[N] y) <float zero = {{0}}> {{
         inner = Abs(x) sum = ReduceSum<keepdims = 0>(x) taken = Less(sum, zero) y = {BRANCHES} }}""")
+    session = strict_session(model, provider)
     compiled = spy(monkeypatch, Assembler, "_compile")
-    check(model, strict_session(model, provider), *({"x": floats(4) + shift} for shift in (9, -9, 8, -8)))
+    check(model, session, *({"x": floats(4) + shift} for shift in (9, -9, 8, -8)))
     assert len(compiled) == 3
 
 
@@ -197,3 +198,21 @@ def test_a_loop_on_cuda_downloads_only_its_results(cuda):  # noqa: F811
         cuda.counts.clear()
         check(model, session, feed)
         assert cuda.counts["downloads"] == 2
+
+
+@pytest.mark.parametrize("provider", ["opencl-gpu"], indirect=True)
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_loop_takes_and_leaves_tensors_on_the_device(provider, count):
+    session, feed = strict_session(parse(RECURRENCE), provider), {"start": floats(2, 8), "w": floats(8, 8)}
+    expected = session.run(None, {**feed, "count": count})
+    values = {name: gpuep.OrtValue.ortvalue_from_numpy(array, "opencl") for name, array in feed.items()}
+    binding = session.io_binding()
+    binding.bind_cpu_input("count", np.array(count))
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    for name in ("last", "all"):
+        binding.bind_output(name, "opencl")
+    session.run_with_iobinding(binding)
+    values["start"].update_inplace(floats(2, 8, seed=1))  # No output may be the feed's memory.
+    assert [output.device_name() for output in binding.get_outputs()] == ["opencl"] * 2
+    assert_same(binding.copy_outputs_to_cpu(), expected)
