@@ -104,8 +104,6 @@ def plan(problem: Problem, **context: Any) -> Any:
     if last.dtype == FLOAT32 and not problem.tf32:
         unwanted.append("TENSOR_CORE")
     graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in unwanted])
-    # The frontend's own attention kernels are written in Python, and need packages that gpuep does without.
-    graph.deselect_engines(["sdpa_fwd_"])
     graph.check_support()
     return graph
 
@@ -121,6 +119,9 @@ def routines(problem: Problem, device: CudaDevice) -> Iterator[Routine]:
     failure, found = "it offered none", False
     for index in range(graph.get_execution_plan_count()):
         try:
+            # The others are the frontend's own kernels, in Python, which need packages that gpuep does without.
+            if not graph.get_plan_name_at_index(index).startswith("eng"):
+                continue
             routine = _Plan(graph, index, handle)
         except Exception as error:
             failure = _first_line(error)

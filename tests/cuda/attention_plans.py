@@ -43,4 +43,6 @@ if __name__ == "__main__":
     from tests.cuda.libraries import described_h100
 
     for problem in pickle.load(sys.stdin.buffer):
-        print(cudnn_graphs.plan(problem, **described_h100(cudnn_graphs.frontend())).get_execution_plan_count())
+        graph = cudnn_graphs.plan(problem, **described_h100(cudnn_graphs.frontend()))
+        names = map(graph.get_plan_name_at_index, range(graph.get_execution_plan_count()))
+        print(sum(name.startswith("eng") for name in names))

@@ -185,6 +185,8 @@ class _Graph:
             raise self._library.cudnnGraphNotSupportedError("told to decline")
         if name == "get_execution_plan_count" and not is_real:
             return lambda: 3
+        if name == "get_plan_name_at_index" and not is_real:
+            return lambda index: f"eng{index}"
         return (lambda *arguments: None) if planning and not is_real else getattr(self._real, name)
 
     def get_workspace_size_plan_at_index(self, index):

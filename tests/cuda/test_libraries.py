@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import gpuep
 from tests.cuda.double import session_on_cuda
 from tests.cuda.programs import NETWORK, assert_right, calls, images, normal, notes, program
 
@@ -113,9 +112,9 @@ def test_an_overflow_is_reported_through_the_libraries(cuda, taps):
         program(text, large=large, mixed=large * np.float32([1, -1] * 4)[:, None, None]), precision="fp16"
     )
     feed = {"x": np.full((2, 8, 9, 9), 1000, np.float32)}
-    with pytest.raises(gpuep.EPFail, match="float16"):
-        session.run(None, feed)
     assert len(calls(session, feed)) == 3
+    with pytest.warns(UserWarning, match="beyond float16's range"):
+        session.run(None, feed)
 
 
 ATTENTION = program(
