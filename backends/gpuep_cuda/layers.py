@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # A mask this low swallows any score. cuDNN scales scores by log2(e) and subtracts the scaled peak with a fused
 # multiply-add, which overflows for float32's lowest number and is exact only for a power of two.
 _MASKED, _EXACTLY_MASKED = -(2.0**29), -(2.0**40)
+_ONE_QUERY = "cuDNN gains nothing on one query, which is bound by reading the cache"
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,12 @@ class Cudnn(Vendor):
         if dtype not in HALVES or self._architecture < 80:
             raise Declined("cuDNN's attention needs half precision and compute capability 8.0")
         if query.shape[2] == 1:
-            raise Declined("one query is bound by reading the cache, which the generated kernel does as fast")
+            raise Declined(_ONE_QUERY)
         if not all(
             isinstance(size, int) and size % 8 == 0 and size <= 256 for size in (query.shape[3], value.shape[3])
         ):
             raise Declined("cuDNN's attention needs a head size that is a multiple of 8, up to 256")
-        link, order, stored = value, (0, 1, 2, 3), None
+        link, order, stored = value, tuple(range(4)), None
         while True:
             if link.dtype == dtype:
                 stored = link, order
@@ -107,11 +108,13 @@ class Cudnn(Vendor):
         *operands, result = views
         if not all(map(_has_aligned_rows, operands[:3])):
             raise Declined(f"cuDNN's attention needs dense rows that are aligned to {ALIGNMENT} bytes")
-        if operands[0].shape[2] == 1 or any(mask.shape[3] != operands[1].shape[2] for mask in operands[3:]):
-            raise Declined("cuDNN is not used for one query, nor for a mask that is the same for all keys")
+        if operands[0].shape[2] == 1:
+            raise Declined(_ONE_QUERY)
+        if not all(_is_packed(mask) and mask.shape[3] == operands[1].shape[2] for mask in operands[3:]):
+            raise Declined("cuDNN needs a mask with an element for each key")
         strides = dense_strides(result.shape)
         back = [details.order.index(axis) for axis in range(4)]
-        result = View(result.dtype, *(tuple(each[axis] for axis in back) for each in (result.shape, strides)))
+        result = View(result.dtype, tuple(result.shape[axis] for axis in back), tuple(strides[axis] for axis in back))
         masks = [View(mask.dtype, mask.shape, dense_strides(mask.shape)) for mask in operands[3:]]
         return Problem(details.operation, (*map(_with_all_strides, operands[:3]), *masks, result))
 

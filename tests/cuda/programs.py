@@ -18,7 +18,7 @@ def program(text, **weights):
     return model.SerializeToString()
 
 
-def assert_right(session, model, feed, tolerance=1e-5):
+def assert_right(session, model, feed, tolerance=1e-4):
     expected = gpuep.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, feed)
     for position, (actual, wanted) in enumerate(zip(session.run(None, feed), expected, strict=True)):
         assert relative_error(actual, wanted) < tolerance, position

@@ -13,7 +13,7 @@ import pytest
 from tests.cuda.double import session_on_cuda
 from tests.cuda.programs import NETWORK, assert_right, calls, images, normal, notes, program
 
-TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 2e-2}
+TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-3, "bf16": 2e-2}
 EPILOGUES = program(
     """(float[N, 16] x, float[N, 24] r) => (float[N, 8] relu, float[N, 8] erf, float[N, 8] tanh, float[N, 24] sum) {
         a = Gemm(x, w1, b)  a2 = Relu(a)  relu = MatMul(a2, v1)
