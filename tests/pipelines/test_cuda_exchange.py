@@ -46,8 +46,9 @@ def test_memory_is_shared_both_ways(library):
     assert library.address(taken) == y.data_ptr()
 
 
-@pytest.mark.parametrize("same_stream", [False, True])
-def test_an_input_is_read_when_it_is_ready_and_the_host_does_not_wait(library, same_stream):
+# On the double the stream that is waited for goes first, and each order exposes another missing wait.
+@pytest.mark.parametrize(("same_stream", "gpuep_first"), [(False, False), (False, True), (True, False)])
+def test_an_input_is_read_when_it_is_ready_and_the_host_does_not_wait(library, same_stream, gpuep_first):
     x, real, later = (library.array(rows(5, seed)) for seed in range(3))
     session = warm(x, **({"user_compute_stream": library.handle} if same_stream else {}))
     library.lag()
@@ -56,10 +57,13 @@ def test_an_input_is_read_when_it_is_ready_and_the_host_does_not_wait(library, s
     library.assign(x, later)  # This must not overtake the run.
     taken = library.take(y)
     assert library.is_behind()
+    if gpuep_first:
+        y.synchronize()
     assert_layer(library.read(taken), rows(5, seed=1))
 
 
-def test_a_run_writes_into_the_librarys_array_in_its_turn(library):
+@pytest.mark.parametrize("gpuep_first", [False, True])
+def test_a_run_writes_into_the_librarys_array_in_its_turn(library, gpuep_first):
     x, y, earlier = (library.array(rows(5, seed)) for seed in range(3))
     session = warm(x)
     binding = session.io_binding()
@@ -69,6 +73,8 @@ def test_a_run_writes_into_the_librarys_array_in_its_turn(library):
     library.assign(earlier, y)
     session.run_with_iobinding(binding)
     assert library.is_behind()
+    if gpuep_first:
+        binding.synchronize_outputs()
     assert_layer(library.read(y), rows(5))
     np.testing.assert_array_equal(library.read(earlier), rows(5, seed=1))
 
