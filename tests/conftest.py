@@ -22,15 +22,6 @@ def pytest_configure(config):
     os.environ.pop("GPUEP_PROVIDER", None)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(call):
-    """On a machine that is offline on purpose, as under ci/gpu, a test that must download a model is skipped."""
-    report = yield
-    if os.environ.get("HF_HUB_OFFLINE") and call.excinfo and call.excinfo.typename == "LocalEntryNotFoundError":
-        report.outcome, report.longrepr = "skipped", (*report.location[:2], "needs a download")
-    return report
-
-
 @functools.cache
 def providers():
     """Each way to run a model on this machine, by test id. OpenCL is listed even if absent, so that its tests fail."""

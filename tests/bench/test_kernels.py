@@ -13,6 +13,7 @@ import gpuep
 from benchmarks.models import Model
 from gpuep import bench
 from tests.bench.models import FEED, NUMPY, OPENCL, layers, parse
+from tests.cuda.double import card, cuda, session_on_cuda  # noqa: F401 - fixtures
 
 
 def profiled(runtime, provider, folder):
@@ -104,3 +105,13 @@ def test_the_compare_command(command, request):
     request.getfixturevalue("wrong_kernel")
     table, status = command("compare layers.onnx --provider opencl")
     assert status == 1 and "The first kernel to diverge is number 2" in table and "its own" in table
+
+
+def test_cuda_is_profiled_and_compared_with_its_libraries(cuda):  # noqa: F811 - a fixture
+    session = session_on_cuda(layers())
+    for _ in range(4):  # By now the run is a captured graph, which watching must get round.
+        session.run(None, FEED)
+    kernels = bench.profile(session, FEED, seconds=0).kernels
+    assert [kernel.name for kernel in kernels] == [it.library or it.name for it in session.explain(FEED).kernels]
+    found = bench.compare(layers(), session, FEED)
+    assert found.agrees and found.first_kernel is None and len(found.kernels) == len(kernels)
