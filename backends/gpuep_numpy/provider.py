@@ -54,8 +54,9 @@ def _for_numpy(value: Value, _: Readers) -> Value | None:
         return None
     for start in range(0, depth, _EXACT_DEPTH):
         count = min(_EXACT_DEPTH, depth - start)
-        parts = (p.narrow(left, -1, start, count), p.narrow(right, -2, start, count))
-        bias.append(p.cast(p.matmul(*(p.cast(part, FLOAT32, at_run_time=True) for part in parts)), value.dtype))
+        rows = p.cast(p.narrow(left, -1, start, count), FLOAT32)
+        columns = p.cast(p.narrow(right, -2, start, count), FLOAT32, at_run_time=True)
+        bias.append(p.cast(p.matmul(rows, columns), value.dtype))
     return sum(bias[1:], bias[0])
 
 

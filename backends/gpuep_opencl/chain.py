@@ -122,7 +122,7 @@ class ChainLauncher(Launcher):
         for launch, groups in zip(launches, frame.layout.groups, strict=True):
             head += [numbers[launch.kernel], groups, slot]
             slot += len(launch.buffers)
-        entries = cl.fsvm_empty(context, slot, np.int64, alignment=128)
+        entries = cl.fsvm_empty(context, slot, np.dtype(np.int64), alignment=128)
         entries[: len(head)] = head
         for buffer, slots in self._slots.items():
             entries[slots] = _address(frame.blocks[buffer].host)

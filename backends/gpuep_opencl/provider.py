@@ -69,10 +69,11 @@ class OpenCLProvider(CompilingProvider):
         key = disk.key(source, self._build_options, device.platform.version, device.name, device.driver_version)
         if binary := disk.read("opencl", key):
             try:
-                return cl.Program(self.context, [device], [binary]).build(self._build_options)
+                program: cl.Program = cl.Program(self.context, [device], [binary]).build(self._build_options)
+                return program
             except cl.Error:
                 pass  # A driver may refuse its own binary after an update that kept its version.
-        program = cl.Program(self.context, source).build(self._build_options, [device], cache_dir=False)
+        program = cl.Program(self.context, source).build(self._build_options, [device], cache_dir=False)  # type: ignore[arg-type]
         disk.write("opencl", key, bytes(program.binaries[program.devices.index(device)]))
         return program
 
@@ -84,13 +85,15 @@ class _LoadedPlan(LoadedPlan):
 
     def new_launcher(self, stream: Stream) -> Launcher:
         assert isinstance(stream, OpenCLStream)
-        if self.workers:
+        if self.program and self.workers:
             return ChainLauncher(stream.queue, self.plan, self.program, self.workers)
         return KernelLauncher(stream.queue, self.plan, self.program)
 
     def launches(self, sizes: tuple[int, ...]) -> Sequence[LaunchReport]:
         # OpenCL tells only the size of the whole program, which is shared out by the length of each kernel's source.
-        scale = max(self.program.binary_sizes) / sum(len(k.source) for k in self.plan.kernels) if self.program else 0
+        scale = (
+            max(map(len, self.program.binaries)) / sum(len(k.source) for k in self.plan.kernels) if self.program else 0
+        )
         return [
             LaunchReport(launch.kernel.name, launch.nodes, binary_bytes=round(scale * len(launch.kernel.source)))
             for launch in self.plan.launches

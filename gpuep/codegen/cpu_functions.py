@@ -3,6 +3,14 @@
 from gpuep.codegen.cpu_math import MATH
 
 
+def vectorize(length: int, width: int) -> str:
+    """The pragma for a loop of a known length."""
+    if length % width == 0 or length >= 256:
+        return "VECTORIZE"
+    # LLVM 15 can abort the process on a mask that it knows to leave half of a vector empty.
+    return "VECTORIZE_TINY" if length <= 8 else "VECTORIZE_SHORT"
+
+
 def cpu_functions(width: int) -> str:
     hints = f"vectorize(assume_safety) vectorize_width({width}) interleave_count(1) unroll(disable)"
     # With AVX-512 a mask on every vector is cheaper than a scalar end to a short loop, though not to a long one.
@@ -10,6 +18,7 @@ def cpu_functions(width: int) -> str:
     return f"""\
 #define VECTORIZE _Pragma("clang loop {hints}")
 #define VECTORIZE_SHORT _Pragma("clang loop {hints}{masked}")
+#define VECTORIZE_TINY _Pragma("clang loop vectorize(assume_safety) vectorize_width(4) interleave_count(1)")
 #define VECTORIZE_WHOLE _Pragma("clang loop vectorize(assume_safety) vectorize_width({width}) interleave_count(4)")
 #if defined(HAS_VNNI) && defined(__x86_64__)
 #define ADD_BYTE_PRODUCTS(sum, left, right) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"((int16)(left)), "v"(right))

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from gpuep.codegen.cpu_functions import vectorize
 from gpuep.codegen.cpu_loops import group_count, share
 from gpuep.codegen.cpu_tile import NO_UNROLL, Tile
 from gpuep.codegen.cpu_weights import in_words, is_encoded, pack, store_in_panels
@@ -249,7 +250,10 @@ class Kernel:
         """A loop over the columns of a panel that exist."""
         width, columns = self.tile.columns, self.problem.columns
         stop = None if columns % width == 0 else f"least({width}, {writer.index(columns - first_column)})"
-        return writer.loop("lane", width, stop=stop, pragma="VECTORIZE_SHORT" if stop else "VECTORIZE")
+        # Every panel is whole but the last.
+        last = (columns - 1) % width + 1 if isinstance(columns, int) else width - 1
+        length = last if self.panels == 1 or last == width else width - 1
+        return writer.loop("lane", width, stop=stop, pragma=vectorize(length, self.tile.width))
 
     def finish(self, writer: Writer, batch: Index, first_column: Size) -> None:
         tile = self.tile

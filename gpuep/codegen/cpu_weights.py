@@ -36,7 +36,7 @@ def store_in_panels(value: Value, axis: int, columns: int) -> Value:
     if is_weight(value):
         stored = without_reshape(p.move_axis(_split_columns(p.move_axis(value, axis, -1), columns), -2, 0))
         order = (*range(1, stored.rank - 1), 0, stored.rank - 1)
-        shape = [stored.shape[each] for each in order]
+        shape = tuple(stored.shape[each] for each in order)
         view = value.builder.add("transpose", (stored,), shape, value.dtype, order=order, at_run_time=True)
         view = p.reshape(view, (*shape[:-2], -1))
         return p.move_axis(p.narrow(view, -1, 0, value.shape[axis]), -1, axis)

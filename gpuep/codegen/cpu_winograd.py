@@ -94,7 +94,7 @@ def schedule(conv: Value, target: Target) -> Schedule:
         return cpu_product.schedule(conv, target)
     builder, (x, weights, *bias) = conv.builder, conv.inputs
     channels, features = weights.shape[-2:]
-    weigh = np.ones((1, 1))
+    weigh: Array = np.ones((1, 1))
     for axis in axes:
         weigh = np.kron(weigh, axis.weigh)
     right = p.matmul(builder.constant(weigh), p.cast(p.reshape(weights, (-1, channels * features)), FLOAT64))

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from gpuep.codegen.gpu_prepare import for_gpu, sum_of_products
+from gpuep.codegen.gpu_prepare import for_gpu, narrow_before_gelu, sum_of_products
 from gpuep.codegen.product import as_product, windows
 from gpuep.codegen.target import Target
 from gpuep.ir import primitives as p
@@ -17,12 +17,14 @@ _MOST_PARTS = 16
 def prepare(graph: Graph, target: Target, scheduled: Container[str]) -> Graph:
     """`scheduled` names the primitives that have a kernel of their own."""
 
-    def for_schedules(value: Value, _: Readers) -> Value | None:
+    def for_schedules(value: Value, readers: Readers) -> Value | None:
         match value.primitive:
             case "concat" if len(value.inputs) > _MOST_PARTS:
                 return _concat_in_steps(value)
             case "conv" if value.inputs[1].shape[-2] == 1 and value.attributes["groups"] != 1:
                 return _depthwise(value)
+            case "cast" if target.libraries:
+                return narrow_before_gelu(value, readers)
             case "matmul" | "conv" if target.schedule == "gpu":
                 return for_gpu(value)
             case "matmul" | "conv" if dots := _few_columns(value):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuep.codegen import scalars
+from gpuep.codegen.cpu_functions import vectorize
 from gpuep.codegen.target import Target
 from gpuep.errors import GpuepError, InvalidArgument, OutOfRange
 from gpuep.ir import sizes
@@ -18,7 +19,6 @@ from gpuep.ir.indexing import SIMPLE_VIEWS, Index, flatten, inside_padding, sour
 from gpuep.ir.sizes import Atom, Size, Symbol
 from gpuep.plan.steps import Buffer, Kernel, Launch
 
-_SHORT_LOOP = 256
 _LONGEST_INDEX = 400  # Characters. A longer one gets a name, since chains of views would double it at each step.
 
 
@@ -67,13 +67,8 @@ class Writer:
         """A loop whose variable stays below `limit`, which is also where it stops unless told otherwise."""
         name = self.name(stem)
         head = f"for (index_t {name} = {start}; {name} < {stop or self.index(limit)}; {name} += {step})"
-        if (
-            pragma == "VECTORIZE"
-            and isinstance(limit, int)
-            and limit < _SHORT_LOOP
-            and limit % self.target.vector_width
-        ):
-            pragma = "VECTORIZE_SHORT"
+        if pragma == "VECTORIZE" and isinstance(limit, int):
+            pragma = vectorize(limit, self.target.vector_width)
         if pragma:
             self.line(pragma)
         with self.block(head):
