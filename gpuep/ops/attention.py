@@ -157,7 +157,8 @@ def flex_attention(
 ) -> Value | Expansion:
     if not score_mod and not prob_mod:
         return attend(query, key, value, None, scale)
-    node, nodes = context.node, []
+    node = context.node
+    nodes: list[Node] = []
 
     def add(op_type: str, *inputs: str, skipped: int = 0, output: str = "", **attributes: object) -> str:
         output = output or f"\0{node.outputs[0]} {len(nodes)}"

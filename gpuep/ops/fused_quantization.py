@@ -229,7 +229,7 @@ def _through_real(op_type: str, count: int, function: Callable[..., Value]) -> N
         is_last = attributes.pop("channels_last", 0)
         operands = [channels_first(x) if is_last else x for x in _real_operands(inputs[: 3 * count])]
         result = function(context, *operands, **attributes)
-        scale, zero = (*inputs[3 * count :], None)[:2]
+        scale, zero = inputs[3 * count], next(iter(inputs[3 * count + 1 :]), None)
         return quantize(channels_last(result) if is_last else result, scale, zero, inputs[0].dtype)
 
 

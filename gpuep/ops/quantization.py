@@ -7,7 +7,7 @@ import ml_dtypes
 from gpuep.errors import InvalidArgument
 from gpuep.ir import primitives as p
 from gpuep.ir.composites import widen
-from gpuep.ir.dtypes import FLOAT32, INT32, DType, is_integer
+from gpuep.ir.dtypes import FLOAT32, INT32, DType, is_integer, reduction_identity
 from gpuep.ir.evaluate import evaluate_constant
 from gpuep.ir.graph import Value
 from gpuep.ir.guards import equal, hints, same_shape
@@ -23,6 +23,10 @@ def is_zero(x: Value) -> bool:
     return x.key is not None and not evaluate_constant(x).any()
 
 
+def _limits(dtype: DType) -> tuple[float, float]:
+    return reduction_identity("maximum", dtype), reduction_identity("minimum", dtype)
+
+
 def as_real(x: Value) -> Value:
     """The codes as float32. Constants of 2 and 4 bits, which are loaded one to a byte, are packed again."""
     bits = (ml_dtypes.iinfo if is_integer(x.dtype) else ml_dtypes.finfo)(x.dtype).bits
@@ -32,7 +36,7 @@ def as_real(x: Value) -> Value:
     codes = p.narrow(unpack_bits(words, bits), -1, 0, x.shape[-1])
     if not is_integer(x.dtype):
         return p.cast(p.bitcast(p.cast(codes, UINT8), x.dtype), FLOAT32)
-    sign = -int(ml_dtypes.iinfo(x.dtype).min)
+    sign = -_limits(x.dtype)[0]
     return p.cast(p.apply("xor", codes, sign) - sign if sign else codes, FLOAT32)
 
 
@@ -55,8 +59,8 @@ def to_codes(steps: Value, zero: Value | None, dtype: DType, *, saturate: bool =
     offset = None if zero is None or is_zero(zero) else p.cast(zero, steps.dtype)
     if not is_integer(dtype):
         return convert(steps + offset if offset else steps, dtype, saturate=saturate)
-    steps, limits = p.apply("rint", steps), ml_dtypes.iinfo(dtype)
-    codes = clamp(steps + offset if offset else steps, int(limits.min), int(limits.max))
+    steps = p.apply("rint", steps)
+    codes = clamp(steps + offset if offset else steps, *_limits(dtype))
     return p.cast(codes if dtype.kind in "iu" else p.cast(codes, INT32), dtype)
 
 
