@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gpuep.ir import primitives as p
@@ -15,7 +15,7 @@ from gpuep.ir.simplify import unbroadcast
 from gpuep.plan.steps import Claim, LibraryCall
 from gpuep_cuda import cudnn_graphs
 from gpuep_cuda.cudnn_graphs import ALIGNMENT, Attention, Convolution, Problem
-from gpuep_cuda.epilogue import Reader, longest_chain
+from gpuep_cuda.epilogue import Epilogue, Reader, longest_chain
 from gpuep_cuda.matmul import is_plain_product
 from gpuep_cuda.vendor import Declined, Routine, Vendor, View, dense_strides, is_dense, laid_out
 
@@ -69,6 +69,9 @@ class Cudnn(Vendor):
         image = laid_out(value.inputs[0], _is_packed)
         weights = laid_out(p.move_axis(value.inputs[1], -1, 0), _is_packed)
         epilogue, others = chain.epilogue(value)
+        if not epilogue.bias and epilogue != Epilogue() and isinstance(features := value.shape[-1], int):
+            # Every fused convolution that cuDNN has precompiled adds a bias.
+            epilogue, others = replace(epilogue, bias=True), [value.builder.constant([0] * features, dtype), *others]
         geometry = (settings[name] for name in ("strides", "dilations", "before", "after"))
         return Claim(self.name, chain.result, (image, weights, *others), Convolution(epilogue, *geometry))
 

@@ -78,7 +78,7 @@ def test_convolutions(cuda, precision):
     model = program(
         """(float[2, 8, 9, 9] x, float[2, 8, 11] s, float[1, 8, 3, 4, 5] u) =>
            (float[?, ?, ?, ?] y, float[?, ?, ?] line, float[?, ?, ?, ?, ?] volume) {
-            a = Conv<pads = [1, 1, 1, 1]>(x, w, b)  a2 = Relu(a)
+            a = Conv<pads = [1, 1, 1, 1]>(x, w)  a2 = Relu(a)
             c = Conv<pads = [2, 2, 2, 2], dilations = [2, 2]>(a2, w, b)  c2 = Add(c, a2)  c3 = Relu(c2)
             y = Conv<pads = [0, 1, 1, 0], strides = [2, 1], group = 2>(c3, grouped)
             line = Conv<pads = [1, 1], strides = [2]>(s, w1, b)
