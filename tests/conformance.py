@@ -5,11 +5,14 @@ In place of a provider, `nvrtc` compiles the CUDA kernels of every case, which n
 
 import argparse
 import logging
+import multiprocessing
 import os
 import re
 import sys
 import tempfile
 import warnings
+from collections import deque
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 import onnx
 
@@ -39,26 +42,51 @@ def compile_for_cuda(cases):
     return 0
 
 
+def quieten():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+
+def attempt(name, provider):
+    """Why the case fails, or else None and why any of its nodes are on the host."""
+    case = onnx_nodes.cases()[name]
+    try:
+        prepared = onnx_nodes.prepare(case, provider)
+        onnx_nodes.check(case, prepared)
+        explanation = prepared.session.explain(prepared.feed(onnx_nodes.arrays(case.data_sets[0][0])))
+    except Exception as error:  # A refusal is a failure too.
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}", set()
+    return None, {each.reason for each in explanation.placements if each.node in explanation.host_nodes}
+
+
+def attempts(names, provider):
+    """Cases run in another process, so that a driver's compiler that aborts costs one case and not the report."""
+    pending = deque(names)
+    while pending:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quieten) as worker:
+            try:
+                while pending:
+                    name = pending.popleft()
+                    yield name, *worker.submit(attempt, name, provider).result()
+            except BrokenProcessPool:
+                yield name, "the process died", set()
+
+
 def run(cases, provider_id):
     provider = providers()[provider_id]
-    known = onnx_nodes.known_failures(provider[0])
+    known = onnx_nodes.known_failures(provider_id)
     passed, on_host = [], {}
-    for name, case in cases.items():
-        try:
-            prepared = onnx_nodes.prepare(case, provider)
-            onnx_nodes.check(case, prepared)
-            explanation = prepared.session.explain(prepared.feed(onnx_nodes.arrays(case.data_sets[0][0])))
-        except Exception as error:  # A refusal is a failure too.
-            cause = known.get(name) or f"UNEXPECTED {type(error).__name__}: {' '.join(str(error).split())[:240]}"
-            print(f"failed   {name}: {cause}", flush=True)
+    for name, failure, reasons in attempts(cases, provider):
+        if failure:
+            print(f"failed   {name}: {known.get(name) or f'UNEXPECTED {failure}'}", flush=True)
             continue
         passed.append(name)
         if name in known:
             print(f"passed   {name}: UNEXPECTED, it is listed as a failure", flush=True)
-        if explanation.host_nodes:
-            on_host[name] = {each.reason for each in explanation.placements if each.node in explanation.host_nodes}
-            if provider[0] != NUMPY and is_numeric(case):
-                print(f"on host  {name}: {'; '.join(sorted(on_host[name]))}", flush=True)
+        if reasons:
+            on_host[name] = reasons
+            if provider[0] != NUMPY and is_numeric(cases[name]):
+                print(f"on host  {name}: {'; '.join(sorted(reasons))}", flush=True)
 
     print(f"\nonnx {onnx.__version__} on {provider_id}\npassed: {share(passed, cases)}")
     if provider[0] != NUMPY:
@@ -76,8 +104,7 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression that selects cases by name")
     arguments = parser.parse_args()
     cases = {name: case for name, case in onnx_nodes.cases().items() if re.search(arguments.pattern, name)}
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    quieten()
     # Thousands of small programs would crowd the user's cache.
     with tempfile.TemporaryDirectory() as directory:
         os.environ.setdefault("GPUEP_CACHE_DIR", directory)

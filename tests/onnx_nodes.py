@@ -19,13 +19,13 @@ def cases():
 
 
 @functools.cache
-def known_failures(provider_name):
+def known_failures(provider_id):
     """The cause of each case that fails on a provider."""
     groups = tomllib.loads(Path(__file__).with_name("onnx_node_failures.toml").read_text())["failure"]
     return {
         name: group["cause"]
         for group in groups
-        if provider_name in group.get("providers", [provider_name])
+        if provider_id in group.get("providers", [provider_id])
         for name in group["cases"]
     }
 

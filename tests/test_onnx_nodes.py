@@ -19,10 +19,10 @@ def names_for(provider_id):
 
 
 def parameters():
-    for provider_id, (provider_name, _) in providers().items():
+    for provider_id in providers():
         for name in names_for(provider_id):
             marks = [pytest.mark.card] * provider_id.startswith("card-")
-            if cause := onnx_nodes.known_failures(provider_name).get(name):
+            if cause := onnx_nodes.known_failures(provider_id).get(name):
                 marks.append(pytest.mark.xfail(reason=cause, strict=True))
             yield pytest.param(provider_id, name, marks=marks)
 
