@@ -14,6 +14,7 @@ from gpuep.codegen.gpu_writer import THREADS, UNROLL, GpuWriter, footprint, grou
 from gpuep.codegen.schedule import Schedule
 from gpuep.codegen.target import Target
 from gpuep.codegen.writer import Assembly
+from gpuep.ir.composites import FEW_QUERIES
 from gpuep.ir.dtypes import arithmetic_type
 from gpuep.ir.fuse import Group
 from gpuep.ir.graph import Value
@@ -22,7 +23,6 @@ from gpuep.ir.indexing import Index
 from gpuep.ir.sizes import Size, ceil_divide, product
 from gpuep.plan.steps import Launch
 
-_FEW_QUERIES = 4
 _KEY_PATCH = 4
 _KEYS = _KEY_PATCH * SIDE  # In a block.
 _STEP = 16
@@ -31,7 +31,7 @@ _EXCLUDED = -1e30  # Beside a key that is not masked as low as this, one that is
 
 
 def schedule(value: Value, target: Target) -> Schedule:
-    write = _write if less(_FEW_QUERIES, value.shape[2]) else gpu_decoding.write
+    write = _write if less(FEW_QUERIES, value.shape[2]) else gpu_decoding.write
     return Schedule(value.inputs, partial(write, value))
 
 

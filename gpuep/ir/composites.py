@@ -12,6 +12,8 @@ from gpuep.ir.graph import Value
 from gpuep.ir.guards import equal, hints, same_shape
 from gpuep.ir.sizes import Shape, product
 
+FEW_QUERIES = 4  # Up to this many, attention is bound by reading its keys and values, as in decoding.
+
 
 def _axes(x: Value, axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted({p.normalize_axis(axis, x.rank) for axis in axes}))

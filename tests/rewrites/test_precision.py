@@ -106,6 +106,15 @@ def test_an_output_that_a_product_also_reads_is_not_rounded(provider):
 
 
 @pytest.mark.parametrize("provider", ["opencl"], indirect=True)
+@pytest.mark.parametrize(("queries", "dtype"), [(1, np.float32), (9, np.float16)])
+def test_a_cache_is_not_converted_for_one_query(provider, queries, dtype):
+    body = "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) w = Softmax(s) y = MatMul(w, v)"
+    content = model("float[1,2,N,8] q, float[1,2,20,8] k, float[1,2,20,8] v", body)
+    (attention,) = Rewritten(content, feed_for(content, N=queries), at("fp16", provider)).all("attention")
+    assert attention.inputs[1].dtype == dtype
+
+
+@pytest.mark.parametrize("provider", ["opencl"], indirect=True)
 @pytest.mark.parametrize(("name", "precision"), [("bert", "fp16"), ("resnet50", "fp16"), ("gpt2", "bf16")])
 def test_whole_models(provider, name, precision):
     architecture = Model(name, tiny=True)

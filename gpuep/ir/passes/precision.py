@@ -3,9 +3,11 @@
 import numpy as np
 
 from gpuep.ir import primitives as p
+from gpuep.ir.composites import FEW_QUERIES
 from gpuep.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from gpuep.ir.evaluate import evaluate_constant
 from gpuep.ir.graph import VIEWS, Graph, Value, is_weight, topological
+from gpuep.ir.guards import less
 from gpuep.ir.passes.matching import is_reduction, number
 from gpuep.ir.rewrite import rebuild, with_inputs
 
@@ -34,7 +36,7 @@ class _Narrowing:
 
     def _given(self) -> set[Value]:
         """Inputs and constants, and views that show any. They are in memory as float32 whatever this pass does."""
-        given = set()
+        given: set[Value] = set()
         for value in self.users:
             if value.key or not value.inputs or (value.primitive in VIEWS and not given.isdisjoint(value.inputs)):
                 given.add(value)
@@ -47,8 +49,8 @@ class _Narrowing:
         depth = operands[0].shape[-1]
         if value.primitive == "matmul" and isinstance(depth, int) and depth < _LEAST_DEPTH:
             return False
-        # One query reads a float32 cache once, so converting the cache would cost more than it saves.
-        if value.primitive == "attention" and value.shape[2] == 1 and operands[1] in self.given:
+        # A few queries read a float32 cache about once, so converting the cache would cost more than it saves.
+        if value.primitive == "attention" and operands[1] in self.given and not less(FEW_QUERIES, value.shape[2]):
             return False
         return self.dtype != FLOAT16 or all(_fits_float16(each) for each in operands)
 
