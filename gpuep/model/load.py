@@ -1,12 +1,14 @@
 """Reads an ONNX file into a Model, and says what is wrong with one that cannot run."""
 
+import io
 import os
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import onnx
 
 from gpuep import errors
-from gpuep.model import files, schemas
+from gpuep.model import context, files, schemas
 from gpuep.model.graphs import GraphReader, Scope, opsets_of, text
 from gpuep.model.model import Model, Signature
 from gpuep.model.tensors import TensorReader, element_type
@@ -14,7 +16,22 @@ from gpuep.model.tensors import TensorReader, element_type
 _METADATA = ("producer_name", "producer_version", "domain", "doc_string")
 
 
-def load_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Model:
+Source = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+
+class Parsed(NamedTuple):
+    proto: onnx.ModelProto  # Its large tensors have their data in `tensors`.
+    tensors: TensorReader
+    path: Path | None
+    compiled: context.Compiled | None
+
+
+def load_model(source: Source, origin: Path | None = None) -> Model:
+    """`origin` stands for the path of a model that is not given as a file, so that its side files are found."""
+    return build_model(parse_model(source, origin))
+
+
+def parse_model(source: Source, origin: Path | None = None) -> Parsed:
     path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
     if path is not None:
         proto, payloads = files.read_file(path)
@@ -26,7 +43,19 @@ def load_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Mode
             raise errors.InvalidProtobuf("The ModelProto holds no graph.")
     else:
         raise TypeError(f"A model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}.")
-    graph, reader = proto.graph, GraphReader(TensorReader(path, payloads), proto.functions)
+
+    def reopen() -> BinaryIO:
+        if path is not None:
+            return files.open_file(path, "model file", "Check the path.")
+        return io.BytesIO(source if isinstance(source, bytes | bytearray | memoryview) else b"")
+
+    proto, compiled = context.unwrap(proto, path or origin, reopen)
+    return Parsed(proto, TensorReader(path or origin, payloads), path, compiled)
+
+
+def build_model(parsed: Parsed) -> Model:
+    proto, tensors, path, compiled = parsed
+    graph, reader = proto.graph, GraphReader(tensors, proto.functions)
     nodes = reader.graph(graph, Scope(opsets_of(proto.opset_import))).nodes
     for node in reader.nodes:
         schemas.check_opset(node)
@@ -42,6 +71,7 @@ def load_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Mode
         | {"graph_name": text(graph.name), "graph_description": text(graph.doc_string)},
         custom_metadata={text(entry.key): text(entry.value) for entry in proto.metadata_props},
         path=path,
+        compiled=compiled,
     )
 
 

@@ -4,11 +4,15 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpuep.ir.dtypes import Array, DType
 from gpuep.ops.node import Node, Subgraph
+
+if TYPE_CHECKING:
+    from gpuep.model.context import Compiled
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Model:
     metadata: dict[str, str]
     custom_metadata: dict[str, str]
     path: Path | None
+    compiled: "Compiled | None" = None
 
     @property
     def weight_bytes(self) -> int:

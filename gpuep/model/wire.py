@@ -11,9 +11,12 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from gpuep.ir.dtypes import Array
+from gpuep.model.payload import MAGIC
 
 # A lifted tensor has an `external_data` entry with this key. Its value is an index into the payloads.
 PAYLOAD = "gpuep.payload"
+# A compiled model's payload stays in the file. In its place stand this, its offset and its size.
+REGION = b"gpuep region"
 
 _LARGE_BYTES = 2**14
 _DEEPEST = 100  # Protobuf's own limit.
@@ -30,7 +33,7 @@ _PATHS = {
 }
 # Fields stored an element at a time, which protobuf reads far faster than Python does.
 _LISTS = {"attribute": (7, 8, 9), "tensor": (6,)}
-_RAW_DATA, _FLOAT_DATA = 9, 4
+_RAW_DATA, _FLOAT_DATA, _STRING = 9, 4, 4
 
 
 class Damaged(Exception):
@@ -107,9 +110,17 @@ class _Splitter:
             return bytes(onnx.TensorProto(external_data=[entry]).SerializeToString())
         if length >= _LARGE_BYTES and field in _PATHS[kind]:
             content = self.message(_PATHS[kind][field], stop, depth + 1)
+        elif length >= _LARGE_BYTES and (kind, field) == ("attribute", _STRING) and self.is_at(MAGIC):
+            content = b"%b %d %d" % (REGION, stop - length, length)
+            self.file.seek(stop)
         else:
             content = self.file.read(length)
         return _varint(tag) + _varint(len(content)) + content
+
+    def is_at(self, expected: bytes) -> bool:
+        found = self.file.read(len(expected))
+        self.file.seek(-len(found), io.SEEK_CUR)
+        return found == expected
 
     def varint(self) -> int:
         number = 0
