@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gpuep.ops.node import Node
 
 MOST_EVENTS = 1_000_000
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
 
@@ -75,7 +76,9 @@ class Profiler:
         if not span.provider:
             return event
         fused = work.ranked_nodes(span.values, span.nodes, span.sizes)
-        name = fused[0] if fused else span.name
+        # A product takes in its bias, and would otherwise go by the name of the Add.
+        products = [node for node in fused if node in nodes and nodes[node][1] in _PRODUCTS]
+        name = [*products, *fused, span.name][0]
         copies = {"upload": "MemcpyFromHost", "download": "MemcpyToHost"}
         index, op_type = nodes.get(name, (-1, copies.get(span.phase, span.name)))
         operands = work.operands_of(span.values)
