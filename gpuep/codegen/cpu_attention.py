@@ -3,8 +3,6 @@
 Everything is held transposed, one query in each vector lane, so that the softmax needs no sum across lanes.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -20,6 +18,7 @@ from gpuep.ir.fuse import Group
 from gpuep.ir.graph import Value
 from gpuep.ir.guards import concrete
 from gpuep.ir.indexing import unflatten
+from gpuep.ir.simplify import unbroadcast
 from gpuep.ir.sizes import Size, ceil_divide
 from gpuep.plan.steps import Launch
 
@@ -37,8 +36,9 @@ def _write(attention: Value, assembly: Assembly, group: Group) -> list[Launch]:
     lanes, kind = tile.columns, tile.scalar
     batches, heads, queries, _ = query.shape
     keys, depth, width = key.shape[2], concrete(key.shape[3]), concrete(value.shape[3])
-    padded_width = -(-width // tile.rows) * tile.rows
-    for name, rows in (("query", depth), ("score", _KEYS), ("result", padded_width)):
+    padded_depth, padded_width = (-(-size // 16) * 16 for size in (depth, width))
+    arrays = {"query": padded_depth, "score": _KEYS, "bias": _KEYS, "result": padded_width}
+    for name, rows in (arrays | {"staged": max(arrays.values())}).items():
         writer.line(f"{tile.vector} {name}_vectors[{rows * tile.vectors}];")
         writer.line(f"{kind}* {name} = ({kind}*){name}_vectors;")
     writer.line(f"{kind} key[{_KEYS * depth}], value[{_KEYS * padded_width}];")
@@ -58,15 +58,16 @@ def _write(attention: Value, assembly: Assembly, group: Group) -> list[Launch]:
         (shared_head,) = writer.named([head // (heads // key.shape[1])], [key.shape[1]])
         first_query = writer.index(block * lanes)
 
-        @contextmanager
-        def lane_queries() -> Iterator[tuple[Size, Size]]:
-            # Lanes past the last query repeat it.
-            with writer.loop("lane", lanes, pragma="VECTORIZE") as lane:
-                yield lane, writer.define("at", f"least({first_query} + {lane}, {writer.index(queries - 1)})", queries)
+        def load_transposed(array: str, source: Value, start: Size, length: int, stop: str | None = None) -> None:
+            with writer.loop("lane", lanes, pragma=NO_UNROLL) as lane:
+                # Lanes past the last query repeat it.
+                at = writer.define("at", f"least({first_query} + {lane}, {writer.index(queries - 1)})", queries)
+                with writer.loop("along", length, stop=stop, pragma="VECTORIZE") as along:
+                    element = writer.read(source, (batch, head, at, start + along))
+                    writer.line(f"staged[{lane * arrays[array] + along}] = {element};")
+            tile.transpose(writer, f"{array}_vectors", "staged_vectors", lanes, arrays[array])
 
-        with writer.loop("deep", depth, pragma=NO_UNROLL) as deep, lane_queries() as (lane, at):
-            element = writer.read(query, (batch, head, at, deep))
-            writer.line(f"query[{deep * lanes + lane}] = {element};")
+        load_transposed("query", query, 0, depth)
         # Starting above -inf, a row that is masked throughout sums to 0 and not to NaN.
         each_lane(f"peak[lane] = new_peak[lane] = {scalars.literal(np.finfo(dtype).min, dtype)}; total[lane] = 0;")
         with writer.loop("from", keys, step=_KEYS, pragma=NO_UNROLL) as start:
@@ -78,18 +79,26 @@ def _write(attention: Value, assembly: Assembly, group: Group) -> list[Launch]:
                 with writer.loop("deep", width, pragma="VECTORIZE") as deep:
                     element = writer.read(value, (batch, shared_head, at, deep))
                     writer.line(f"value[{row * padded_width + deep}] = {element};")
-                for spare in range(width, padded_width):
-                    writer.line(f"value[{row * padded_width + spare}] = 0;")
+                writer.line(f"for (int at = {width}; at < {padded_width}; at++) value[{row * padded_width} + at] = 0;")
             with writer.loop("row", _KEYS, stop="count", step=tile.rows, pragma=NO_UNROLL) as row:
                 writer.line(f"const {kind}* right = query;")
                 lefts = [f"key[{(row + offset) * depth} + k]" for offset in range(tile.rows)]
                 sums = f"score_vectors + {row * tile.vectors}"
                 tile.multiply(writer, lefts, dtype, str(depth), sums, "false", prefetch=False)
-            with writer.loop("row", _KEYS, stop="count", pragma=NO_UNROLL) as row, lane_queries() as (lane, at):
-                score = f"score[{row * lanes + lane}]"
-                biases = "".join(f" + {writer.read(mask, (batch, head, at, start + row))}" for mask in masks)
-                writer.line(f"{score} = {score} * {scalars.literal(attention.attributes['scale'], dtype)}{biases};")
-                writer.line(f"new_peak[{lane}] = {score} > new_peak[{lane}] ? {score} : new_peak[{lane}];")
+            varies = bool(masks) and unbroadcast(masks[0]).shape[2] != 1
+            if varies:
+                load_transposed("bias", masks[0], start, _KEYS, "count")
+            with writer.loop("row", _KEYS, stop="count", pragma=NO_UNROLL) as row:
+                score, scale = f"score[{row * lanes} + lane]", scalars.literal(attention.attributes["scale"], dtype)
+                biases = (
+                    [f"bias[{row * lanes} + lane]"]
+                    if varies
+                    else [writer.read(mask, (batch, head, 0, start + row)) for mask in masks]
+                )
+                each_lane(
+                    f"{score} = {' + '.join([f'{score} * {scale}', *biases])};",
+                    f"new_peak[lane] = {score} > new_peak[lane] ? {score} : new_peak[lane];",
+                )
             fade = f"fade[lane] = {exp('peak[lane] - new_peak[lane]')};"
             each_lane(fade, "total[lane] *= fade[lane];", "peak[lane] = new_peak[lane];")
             with writer.loop("row", _KEYS, stop="count", pragma=NO_UNROLL) as row:
@@ -102,12 +111,13 @@ def _write(attention: Value, assembly: Assembly, group: Group) -> list[Launch]:
                 lefts = [f"value[k * {padded_width} + {deep + offset}]" for offset in range(tile.rows)]
                 sums = f"result_vectors + {deep * tile.vectors}"
                 tile.multiply(writer, lefts, dtype, "count", sums, str(start), prefetch=False)
+        tile.transpose(writer, "staged_vectors", "result_vectors", padded_width, lanes)
         with writer.loop("lane", lanes, stop=f"least({lanes}, {writer.index(queries)} - {first_query})") as lane:
             empty = f"total[{lane}] == 0 ? 0 : " if attention.attributes["safe"] else ""
             share_of_each = writer.assign(f"{empty}1 / total[{lane}]", dtype)
             with writer.loop("deep", width, pragma="VECTORIZE") as deep:
                 writer.bind(
-                    attention, writer.assign(f"result[{deep * lanes + lane}] * {share_of_each}", attention.dtype)
+                    attention, writer.assign(f"staged[{lane * padded_width + deep}] * {share_of_each}", attention.dtype)
                 )
                 writer.store_root((batch, head, block * lanes + lane, deep))
     return [writer.finish("attention", groups, 1)]

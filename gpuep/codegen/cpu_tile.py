@@ -85,3 +85,18 @@ class Tile:
                 writer.line(step.format(f"sum{row}_{vector}", lefts[row], f"right{vector}"))
         for row, vector in cells:
             writer.line(f"({sums})[{row * self.vectors + vector}] = sum{row}_{vector};")
+
+    def transpose(self, writer: Writer, target: str, source: str, rows: int, columns: int) -> None:
+        """Between arrays of vectors, by shuffles, which are many times faster than gathers. Sizes count elements."""
+        width = self.width
+        with writer.loops("square", (rows // width, columns // width), NO_UNROLL) as (down, across):
+            vectors = [f"{source}[{(down * width + row) * (columns // width) + across}]" for row in range(width)]
+            # Each round moves one bit of an element's column number to its row number.
+            for _ in range(width.bit_length() - 1):
+                pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+                vectors = [writer.name("shuffled") for _ in vectors]
+                halves = [f"{first}.{half}, {second}.{half}" for half in ("even", "odd") for first, second in pairs]
+                for name, text in zip(vectors, halves, strict=True):
+                    writer.line(f"const {self.vector} {name} = ({self.vector})({text});")
+            for row, name in enumerate(vectors):
+                writer.line(f"{target}[{(across * width + row) * (rows // width) + down}] = {name};")
