@@ -248,6 +248,7 @@ def main() -> int:
         ratios[name] = times["gpuep"] / times["onnxruntime"]
         rows[name] = [name, *(f"{time:.3f}" for time in times.values()), f"{ratios[name]:.2f}x"]
         print(*rows[name], file=sys.stderr)
+    worker.shutdown()
     header = ["case", f"{arguments.provider} ms", "onnxruntime ms", "slowdown"]
     print(measure.table(header, [rows[name] for name in sorted(ratios, key=ratios.get, reverse=True)]))
     slow = sum(ratio > MOST_SLOWDOWN for ratio in ratios.values())

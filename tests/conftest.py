@@ -20,6 +20,8 @@ def pytest_configure(config):
     config.add_cleanup(cache.cleanup)
     os.environ["GPUEP_CACHE_DIR"] = cache.name
     os.environ.pop("GPUEP_PROVIDER", None)
+    # Tests replace passes, which a stored plan would not show.
+    os.environ["GPUEP_DEBUG"] = os.environ.get("GPUEP_DEBUG", "") + ",replan"
 
 
 @functools.cache

@@ -55,7 +55,7 @@ def test_an_unseen_shape_compiles_nothing(provider, monkeypatch, capfd):
     session = gpuep_session(path, provider)
     for shape in [(1, 12), (1, 33), (2, 20), (4, 64), (8, 128)]:
         session.run(None, model.feed(*shape))
-    assert "kernel void" in capfd.readouterr().err, "compiling is not reported, so its absence would prove nothing"
+    assert "KERNEL(" in capfd.readouterr().err, "compiling is not reported, so its absence would prove nothing"
 
     for shape in [(1, 5), (1, 200), (2, 7), (3, 45), (16, 24)]:
         assert_matches(session, path, model.feed(*shape))
