@@ -17,7 +17,8 @@ pytestmark = pytest.mark.parametrize("provider", ["opencl", "opencl-gpu"], indir
 
 @pytest.fixture
 def queue(provider):
-    return cl.CommandQueue(cl.Context([ep_device(provider).handle]))
+    context = cl.Context([ep_device(provider).handle])  # On Intel's driver a queue does not keep its context.
+    yield cl.CommandQueue(context)
 
 
 @contextmanager
