@@ -1,0 +1,108 @@
+"""Runs models for the differential test, in a process of its own, so that an abort or a hang is one more failure."""
+
+import faulthandler
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import traceback
+
+_MOST_SECONDS = 600  # For one model.
+_OPENCL = "OpenCLExecutionProvider"
+_OCLGRIND = ["oclgrind", "--data-races", "--local-mem-size", "32768", "--max-wgsize", "256"]
+# Beside those of the `provider` fixture.
+PATHS = {
+    "cuda-double": ("CUDAExecutionProvider", {"libraries": "0"}),
+    "cuda-double-libraries": ("CUDAExecutionProvider", {}),
+    "oclgrind": (_OPENCL, {"schedule": "cpu"}),
+    "oclgrind-gpu": (_OPENCL, {"schedule": "gpu"}),
+}
+
+
+class Failure(Exception):
+    """A model gave no outputs."""
+
+
+class Worker:
+    def __init__(self, path):
+        self.path, self.process = path, None
+
+    def _start(self):
+        command, environment = [sys.executable, "-m", "tests.trust.worker", self.path], dict(os.environ)
+        if self.path.startswith("oclgrind"):
+            # Each tensor then has its own allocation, so that an overrun shows.
+            command, environment["GPUEP_DEBUG"] = [*_OCLGRIND, *command], "memory"
+        self._log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
+        with open(self._log.name, "a") as log:
+            self.process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+            )
+
+    def run(self, model, runs, rewrites):
+        """The outputs for each run's feeds, from one InferenceSession."""
+        if self.process is None:
+            self._start()
+        try:
+            pickle.dump((model, runs, rewrites), self.process.stdin)
+            self.process.stdin.flush()
+            answer = pickle.load(self.process.stdout)
+        except (EOFError, BrokenPipeError):
+            log = self._log.read()
+            raise Failure(f"the process ended with status {self.close()}\n{log[:1500]}") from None
+        log = re.sub(r"\d+ warnings? generated\.", "", self._log.read()).strip()
+        if isinstance(answer, str):
+            raise Failure(answer)
+        if log and self.path.startswith("oclgrind"):
+            self.close()  # It stops reporting after a while.
+            raise Failure(f"Oclgrind reports: {log[:1500]}")
+        return answer
+
+    def close(self):
+        if (process := self.process) is None:
+            return None
+        self.process = None
+        process.communicate()
+        self._log.close()
+        return process.returncode
+
+
+def _serve(path):
+    import pytest
+
+    import gpuep
+    from tests.conftest import providers
+
+    requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What a driver prints must not mix with the answers.
+    if path.startswith("cuda-double"):
+        from tests.cuda.double import install
+
+        install(pytest.MonkeyPatch())
+    provider = PATHS.get(path) or providers()[path]
+    while requests.peek(1):
+        model, runs, rewrites = pickle.load(requests)
+        faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)
+        options = gpuep.SessionOptions()
+        if not rewrites:
+            options.graph_optimization_level = gpuep.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if provider[0] != "CPUExecutionProvider":
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        try:
+            session = gpuep.InferenceSession(model, options, providers=[provider])
+            answer = [session.run(None, feeds) for feeds in runs]
+        except Exception:
+            answer = traceback.format_exc(-4)
+        faulthandler.cancel_dump_traceback_later()
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    with tempfile.TemporaryDirectory(prefix="gpuep-cache-") as os.environ["GPUEP_CACHE_DIR"]:
+        os.environ["POCL_CACHE_DIR"] = os.environ["GPUEP_CACHE_DIR"]
+        # A stored plan would serve one graph with another's layout, and a failure would then not repeat.
+        os.environ["GPUEP_DEBUG"] = os.environ.get("GPUEP_DEBUG", "") + ",replan"
+        _serve(sys.argv[1])
