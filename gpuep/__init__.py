@@ -59,6 +59,7 @@ from gpuep.providers.memory import (
 )
 from gpuep.providers.policy import OrtExecutionProviderDevicePolicy
 from gpuep.providers.registry import get_virtual_device
+from gpuep.providers.stamps import OrtCompiledModelCompatibility, Stamp
 from gpuep.runtime.allocators import (
     OrtArenaCfg,
     create_and_register_allocator,
@@ -67,6 +68,12 @@ from gpuep.runtime.allocators import (
     release_memory,
 )
 from gpuep.runtime.binding import IOBinding
+from gpuep.runtime.compatibility import (
+    get_compatibility_info_from_model,
+    get_compatibility_info_from_model_bytes,
+    get_model_compatibility_for_ep_devices,
+)
+from gpuep.runtime.compiler import ModelCompiler, OrtCompileApiFlags, OrtExternalInitializerInfo
 from gpuep.runtime.environment import (
     disable_telemetry_events,
     enable_telemetry_events,
@@ -116,6 +123,7 @@ __all__ = [
     "KernelDefBuilder",
     "KernelRegistry",
     "MemoryReport",
+    "ModelCompiler",
     "ModelLoadCanceled",
     "ModelLoaded",
     "ModelMetadata",
@@ -129,6 +137,8 @@ __all__ = [
     "NotImplemented",
     "OrtAllocatorType",
     "OrtArenaCfg",
+    "OrtCompileApiFlags",
+    "OrtCompiledModelCompatibility",
     "OrtDevice",
     "OrtDeviceEpIncompatibilityReason",
     "OrtDeviceMemoryType",
@@ -137,6 +147,7 @@ __all__ = [
     "OrtEpAssignedSubgraph",
     "OrtEpDevice",
     "OrtExecutionProviderDevicePolicy",
+    "OrtExternalInitializerInfo",
     "OrtHardwareDevice",
     "OrtHardwareDeviceType",
     "OrtMemType",
@@ -148,6 +159,7 @@ __all__ = [
     "RunOptions",
     "RuntimeException",
     "SessionOptions",
+    "Stamp",
     "copy_tensors",
     "create_and_register_allocator",
     "create_and_register_allocator_v2",
@@ -156,10 +168,13 @@ __all__ = [
     "get_all_providers",
     "get_available_providers",
     "get_build_info",
+    "get_compatibility_info_from_model",
+    "get_compatibility_info_from_model_bytes",
     "get_device",
     "get_ep_devices",
     "get_hardware_device_ep_incompatibility_details",
     "get_hardware_devices",
+    "get_model_compatibility_for_ep_devices",
     "get_version_string",
     "get_virtual_device",
     "install_as_onnxruntime",

@@ -3,17 +3,35 @@
 import hashlib
 import os
 import tempfile
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal, get_args
 
 import platformdirs
 
-LIMIT_BYTES = 2**30
+from gpuep.errors import InvalidArgument
+
+Kind = Literal["plans", "opencl", "cuda", "tuning", "verdicts", "plugins"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+_DEFAULT_LIMIT_MEBIBYTES = 1024
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_PARTIAL, _ABANDONED_SECONDS = ".partial", 3600
+_room: dict[tuple[Path, int], int] = {}  # What this process may write before it looks at the cache's size again.
 
 
 def directory() -> Path:
     return Path(os.environ.get("GPUEP_CACHE_DIR") or platformdirs.user_cache_dir("gpuep"))
+
+
+def limit_bytes() -> int:
+    """0 turns the cache off."""
+    setting = os.environ.get("GPUEP_CACHE_LIMIT") or str(_DEFAULT_LIMIT_MEBIBYTES)
+    if not setting.isdecimal():
+        raise InvalidArgument(f"GPUEP_CACHE_LIMIT must be a whole number of MiB, not {setting!r}.")
+    return int(setting) * 2**20
 
 
 def key(*parts: object) -> str:
@@ -21,34 +39,63 @@ def key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def read(kind: str, name: str) -> bytes | None:
+def _checksum(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
+
+
+def read(kind: Kind, name: str) -> bytes | None:
+    if not limit_bytes():
+        return None
     path = directory() / kind / name
     try:
-        stored = path.read_bytes()
+        with path.open("rb") as file:
+            # Entries hold device code, so one that another user has put there is not to be run.
+            if os.name == "posix" and os.fstat(file.fileno()).st_uid != os.geteuid():
+                return None
+            checksum, content = file.read(_DIGEST_BYTES), file.read()
     except OSError:
         return None
     with suppress(OSError):
         os.utime(path)  # Eviction goes by last use.
-    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return content if hashlib.sha256(content).digest() == digest else None
+    return content if _checksum(name, content) == checksum else None
 
 
-def write(kind: str, name: str, content: bytes) -> None:
-    folder = directory() / kind
+def write(kind: Kind, name: str, content: bytes) -> None:
+    root, limit, size = directory(), limit_bytes(), _DIGEST_BYTES + len(content)
+    if size > limit // 2:
+        return
     with suppress(OSError):
-        # Entries hold device code, so only their owner may write them.
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=name, delete=False) as partial:
-            partial.write(hashlib.sha256(content).digest() + content)
-        os.replace(partial.name, folder / name)
-        _evict(folder)
+        for folder in root, root / kind:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _room.get((root, limit), 0) < size:
+            _room[root, limit] = max(size, limit // 16)
+            _evict(limit - _room[root, limit])
+        _room[root, limit] -= size
+        handle, partial = tempfile.mkstemp(_PARTIAL, name, folder)
+        try:
+            with open(handle, "wb") as file:
+                file.write(_checksum(name, content) + content)
+            os.replace(partial, folder / name)
+        finally:
+            Path(partial).unlink(missing_ok=True)
 
 
-def _evict(folder: Path) -> None:
+def entries(kind: Kind) -> Iterator[tuple[Path, os.stat_result]]:
     # GPUEP_CACHE_DIR may name a folder that holds other files; only names that `key` makes are ours.
-    entries = [(path.stat(), path) for path in folder.glob("[0-9a-f]" * 2 * _DIGEST_BYTES + "*")]
-    total = 0
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        total += status.st_size
-        if total > LIMIT_BYTES:
+    for path in (directory() / kind).glob("[0-9a-f]" * 2 * _DIGEST_BYTES + "*"):
+        with suppress(FileNotFoundError):  # Another process has just removed it.
+            yield path, path.stat()
+
+
+def clear() -> None:
+    for kind in KINDS:
+        for path, _ in entries(kind):
+            path.unlink(missing_ok=True)
+
+
+def _evict(kept_bytes: int) -> None:
+    every = sorted((entry for kind in KINDS for entry in entries(kind)), key=lambda entry: -entry[1].st_mtime)
+    for path, status in every:
+        kept_bytes -= status.st_size
+        if kept_bytes < 0 or (path.suffix == _PARTIAL and status.st_mtime < time.time() - _ABANDONED_SECONDS):
             path.unlink(missing_ok=True)

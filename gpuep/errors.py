@@ -70,7 +70,7 @@ class ModelLoaded(GpuepError):
 
 
 class ModelRequiresCompilation(GpuepError):
-    """Never raised. Programs for ONNX Runtime import it."""
+    """A provider would have to compile, and `session.disable_model_compile` forbids it."""
 
 
 class NotFound(GpuepError):

@@ -12,6 +12,7 @@ from gpuep.ir.sizes import evaluator
 from gpuep.plan.memory import Layout
 from gpuep.plan.pool import Pool
 from gpuep.plan.steps import LibraryCall
+from gpuep.providers.artifacts import Artifacts
 from gpuep_cuda.vendor import Declined, Routine, Vendor, View
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Chooser:
         self._device, self._pool, self._tune = device, pool, tune
         self._chosen: dict[tuple[Hashable, bool], Routine | str] = {}  # The least recently used comes first.
         self._lock = threading.Lock()
+        self.artifacts = Artifacts()
 
     def choose(self, call: Call, sizes: tuple[int, ...], bucket: Layout | None = None) -> Routine:
         """Raises Declined if the generated kernel has to do the work."""
@@ -80,12 +82,12 @@ class Chooser:
         routines = vendor.routines(problem, self._device)
         if timed is None:
             candidates = list(islice(routines, 1))
-        elif known := cache.read("tuning", key := cache.key(problem, vendor.version(), self._device.model)):
+        elif known := self.artifacts.read("tuning", key := cache.key(problem, vendor.version(), self._device.model)):
             candidates = list(islice(routines, int(known) + 1))[-1:]
         elif len(candidates := list(islice(routines, _CANDIDATES))) > 1:
             seconds = self._time(candidates, timed)
             best = seconds.index(min(seconds))
-            cache.write("tuning", key, str(best).encode())
+            self.artifacts.write("tuning", key, str(best).encode())
             return candidates[best]
         if not candidates:
             raise Declined(f"{vendor.name} has no routine for this case")

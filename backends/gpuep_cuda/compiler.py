@@ -9,6 +9,7 @@ from cuda.bindings import nvrtc
 
 from gpuep import cache, debug
 from gpuep.errors import EPFail
+from gpuep.providers.artifacts import Artifacts
 
 _SPILLS = re.compile(r"Function properties for (\w+)\s+.*?(\d+) bytes spill stores")
 
@@ -20,7 +21,7 @@ class Binary:
     spilled_bytes: dict[str, int]
 
 
-def compile_source(source: str, architecture: int) -> Binary:
+def compile_source(source: str, architecture: int, artifacts: Artifacts | None = None) -> Binary:
     """A cubin rather than PTX, since a driver refuses the PTX of a newer NVRTC."""
     version = tuple(nvrtc.nvrtcVersion()[1:])
     options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--ptxas-options=-v"]
@@ -29,12 +30,14 @@ def compile_source(source: str, architecture: int) -> Binary:
     if debug.enabled("memory"):
         options.append("--generate-line-info")
     key = cache.key(source, options, version)
-    if stored := cache.read("cuda", key):
+    artifacts = artifacts or Artifacts()
+    if stored := artifacts.read("cuda", key):
         spills, _, cubin = stored.partition(b"\n")
     else:
+        artifacts.compiling("kernels with NVRTC")
         cubin, log = _run_nvrtc(source, options)
         spills = json.dumps({name: int(count) for name, count in _SPILLS.findall(log)}).encode()
-        cache.write("cuda", key, spills + b"\n" + cubin)
+        artifacts.write("cuda", key, spills + b"\n" + cubin)
     return Binary(cubin, _code_bytes(cubin), json.loads(spills))
 
 

@@ -19,6 +19,7 @@ from gpuep.providers.factory import (
 )
 from gpuep.providers.factory import OrtDeviceEpIncompatibilityReason as Reason
 from gpuep.providers.memory import OrtAllocatorType, OrtMemoryInfo, OrtMemType
+from gpuep.providers.stamps import Stamp
 from gpuep.version import VERSION
 
 if TYPE_CHECKING:
@@ -55,6 +56,12 @@ def find_nvrtc() -> tuple[int, list[int]] | None:
         return None
 
 
+def nvrtc_version() -> str:
+    from cuda.bindings import nvrtc
+
+    return ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+
+
 class CudaFactory(EpFactory):
     name, vendor, vendor_id, version = CUDA, "gpuep", OrtDeviceVendorId.NVIDIA, VERSION
     survives_fork = False
@@ -62,6 +69,7 @@ class CudaFactory(EpFactory):
 
     def __init__(self) -> None:
         self.option_values = {**dict.fromkeys(_SWITCHES, ("0", "1")), **dict.fromkeys(_IGNORED_OPTIONS.split())}
+        self.neutral_options = ("tune", "graphs", *_IGNORED_OPTIONS.split())
 
     @cached_property
     def _nvrtc(self) -> tuple[int, list[int]] | None:
@@ -166,6 +174,12 @@ class CudaFactory(EpFactory):
         if device.device.is_virtual:
             return VirtualCudaProvider(_architecture(device.device), options)
         return CudaProvider(int(options["device_id"]), options)
+
+    def get_stamp(self, device: OrtEpDevice) -> Stamp:
+        """A cubin suits any driver that can run its release of CUDA, so the driver is no part of it."""
+        has_cudnn = importlib.util.find_spec("cudnn") is not None  # Without it, convolutions are planned otherwise.
+        details = {"NVRTC": nvrtc_version(), "cuDNN": "installed" if has_cudnn else "absent"}
+        return Stamp(f"sm_{_architecture(device.device)}", details)
 
     def open_device(self, device: OrtEpDevice) -> Device:
         from gpuep_cuda.device import open_device

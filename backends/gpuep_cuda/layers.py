@@ -41,6 +41,7 @@ class _Transposed:
 
 class Cudnn(Vendor):
     name = "cuDNN"
+    detail_types = (Attention, Convolution, Epilogue, _Transposed)
     lock = threading.RLock()  # A handle serves one thread and one stream at a time.
 
     def __init__(self, architecture: int, precision: str) -> None:

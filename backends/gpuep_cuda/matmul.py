@@ -45,6 +45,7 @@ def is_plain_product(value: Value) -> bool:
 
 class CublasLt(Vendor):
     name = "cuBLASLt"
+    detail_types = (_Details, Epilogue)
 
     def __init__(self, architecture: int, precision: str, fast_gelu: bool) -> None:
         self._architecture, self._precision, self._fast_gelu = architecture, precision, fast_gelu

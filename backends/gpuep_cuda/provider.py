@@ -31,6 +31,8 @@ _COMPUTE_UNITS = {75: 40, 80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 120: 188}
 class VirtualCudaProvider(CompilingProvider):
     """Plans and compiles with no card, no driver and no CuPy."""
 
+    plan_types = (*CublasLt.detail_types, *Cudnn.detail_types)
+
     def __init__(self, architecture: int, options: Mapping[str, str], card: CudaDevice | None = None) -> None:
         self.architecture, precision = architecture, options["precision"]
         vendors = CublasLt(architecture, precision, options.get("fast_gelu") == "1"), Cudnn(architecture, precision)
@@ -57,13 +59,15 @@ class CudaProvider(VirtualCudaProvider):
         self.chooser = Chooser(self.card, self.pool, tune=options.get("tune") == "1")
 
     def load(self, plan: Plan, weights: Mapping[str, Block]) -> LoadedPlan:
+        self.chooser.artifacts = self.artifacts
         return RunnablePlan(self, plan)
 
 
 class CompiledPlan(LoadedPlan):
     def __init__(self, provider: VirtualCudaProvider, plan: Plan) -> None:
         self.plan = plan
-        self.binary = compiler.compile_source(plan.source, provider.architecture) if plan.launches else None
+        source, artifacts = plan.source, provider.artifacts
+        self.binary = compiler.compile_source(source, provider.architecture, artifacts) if plan.launches else None
         self.calls = {
             index: Call(provider.vendors[launch.call.claim.library], launch.call, plan.symbols)
             for index, launch in enumerate(plan.launches)

@@ -79,6 +79,7 @@ class Routine(ABC):
 
 class Vendor(Library):
     name: str
+    detail_types: tuple[type, ...]  # The dataclasses in its claims, which a stored plan may hold.
     # Held while its routines are found, enqueued or captured.
     lock: AbstractContextManager[Any] = nullcontext()
 

@@ -25,6 +25,7 @@ from gpuep.version import VERSION
 if TYPE_CHECKING:
     from gpuep.plan.array import DeviceArray
     from gpuep.providers.execution import ExecutionProvider
+    from gpuep.providers.stamps import Stamp
     from gpuep_opencl.device import OpenCLDevice
 
 _CPU_DRIVER = "Install one: pip install 'gpuep[opencl-cpu]'"
@@ -94,6 +95,11 @@ class OpenCLFactory(EpFactory):
         from gpuep_opencl.provider import OpenCLProvider
 
         return OpenCLProvider(self.open_device(device), options)
+
+    def get_stamp(self, device: OrtEpDevice) -> Stamp:
+        from gpuep_opencl.stamp import stamp
+
+        return stamp(device.handle)
 
     def open_device(self, device: OrtEpDevice) -> OpenCLDevice:
         from gpuep_opencl.device import open_device

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyopencl as cl
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from gpuep import cache as disk
 from gpuep.codegen.target import Target
@@ -18,6 +17,7 @@ from gpuep.providers.compiled import CompilingProvider, LoadedPlan
 from gpuep_opencl.chain import ChainLauncher, can_chain, chain_source
 from gpuep_opencl.device import OpenCLDevice, OpenCLStream, driver_call
 from gpuep_opencl.launcher import KernelLauncher
+from gpuep_opencl.stamp import processor_features, stamp
 
 # Otherwise PoCL compiles each kernel again at its first launch, for that work-group size, and gains nothing by it.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
@@ -46,7 +46,7 @@ class OpenCLProvider(CompilingProvider):
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._build_options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         # A driver that is older than the processor does not use its dot product of bytes unasked.
-        if self._shares_memory and target.vector_width == 16 and __cpu_features__.get("AVX512VNNI"):
+        if self._shares_memory and target.vector_width == 16 and "AVX512VNNI" in processor_features():
             self._build_options.append("-DHAS_VNNI")
 
     def upload_weight(self, array: Array) -> Block:
@@ -60,21 +60,22 @@ class OpenCLProvider(CompilingProvider):
         if not plan.launches:
             return _LoadedPlan(plan, None, 0)
         if self._shares_memory and can_chain(plan):
-            return _LoadedPlan(plan, self._build(chain_source(plan)), self.target.compute_units)
-        return _LoadedPlan(plan, self._build(plan.source), 0)
+            return _LoadedPlan(plan, self._build(chain_source(plan), len(plan.kernels)), self.target.compute_units)
+        return _LoadedPlan(plan, self._build(plan.source, len(plan.kernels)), 0)
 
     @driver_call
-    def _build(self, source: str) -> cl.Program:
+    def _build(self, source: str, kernels: int) -> cl.Program:
         device = self.hardware
-        key = disk.key(source, self._build_options, device.platform.version, device.name, device.driver_version)
-        if binary := disk.read("opencl", key):
+        key = disk.key(source, self._build_options, stamp(device))
+        if binary := self.artifacts.read("opencl", key):
             try:
                 program: cl.Program = cl.Program(self.context, [device], [binary]).build(self._build_options)
                 return program
             except cl.Error:
                 pass  # A driver may refuse its own binary after an update that kept its version.
+        self.artifacts.compiling(f"{kernels} kernels")
         program = cl.Program(self.context, source).build(self._build_options, [device], cache_dir=False)  # type: ignore[arg-type]
-        disk.write("opencl", key, bytes(program.binaries[program.devices.index(device)]))
+        self.artifacts.write("opencl", key, bytes(program.binaries[program.devices.index(device)]))
         return program
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gpuep.cli import bench, compare, devices, doctor, execute, explain, profile, run
+from gpuep.cli import bench, cache, compare, compile, devices, doctor, execute, explain, profile, run
 from gpuep.errors import GpuepError
 from gpuep.version import VERSION
 
@@ -20,8 +20,10 @@ for command in (
     bench.report,
     profile.profile,
     compare.compare,
+    cache.cache,
 ):
     app.command()(command)
+app.command("compile")(compile.compile_model)
 app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
 
 

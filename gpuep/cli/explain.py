@@ -1,9 +1,6 @@
 """gpuep explain"""
 
 from collections import Counter
-from typing import Annotated
-
-import typer
 
 from gpuep.bench.tables import abridged
 from gpuep.cli import model as shared
@@ -12,7 +9,7 @@ from gpuep.cli.output import AsJson, print_json, print_table, progress, say, siz
 
 def explain(
     model: shared.Model,
-    target: Annotated[str | None, typer.Option(help="Compile for a device that is not here: cuda:sm_90.")] = None,
+    target: shared.Target = None,
     input_file: shared.Input = None,
     shapes: shared.Shapes = None,
     seed: shared.Seed = 0,

@@ -23,6 +23,7 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A path, or hf://own
 Provider = Annotated[str | None, typer.Option(help="cuda, opencl, cpu or a provider's full name.")]
 PolicyName = Annotated[str | None, typer.Option(help=f"One of {', '.join(Policy.__members__)}.")]
 Precision = Annotated[str | None, typer.Option(help=f"One of {', '.join(PRECISIONS)}.")]
+Target = Annotated[str | None, typer.Option(help="Compile for a device that is not here: cuda:sm_90.")]
 Input = Annotated[Path | None, typer.Option("--input", metavar="FILE.npz", help="Inputs, by name.")]
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="NAME=1x3x224x224", help="A generated input's shape. Repeatable.")
@@ -43,6 +44,18 @@ def open_session(
     target: str | None = None,
     options: SessionOptions | None = None,
 ) -> InferenceSession:
+    options, path = session_options(provider, policy, precision, target, options), locate(model)
+    with progress("Loading the model"):
+        return InferenceSession(path, options)
+
+
+def session_options(
+    provider: str | None,
+    policy: str | None,
+    precision: str | None,
+    target: str | None,
+    options: SessionOptions | None = None,
+) -> SessionOptions:
     flags = [flag for flag, value in {"--provider": provider, "--policy": policy, "--target": target}.items() if value]
     if len(flags) > 1:
         raise InvalidArgument(f"{' and '.join(flags)} each choose the device. Give only one.")
@@ -63,9 +76,7 @@ def open_session(
             raise InvalidArgument(f"Unknown precision {precision!r}. The precisions are {', '.join(PRECISIONS)}.")
         for name in registry().names():
             options.add_session_config_entry(config_key(name, "precision"), precision)
-    path = locate(model)
-    with progress("Loading the model"):
-        return InferenceSession(path, options)
+    return options
 
 
 def ignore_provider_override() -> None:
@@ -75,23 +86,23 @@ def ignore_provider_override() -> None:
 
 def read_feed(session: InferenceSession, file: Path | None, shapes: list[str] | None, seed: int) -> dict[str, Any]:
     """A file must hold every input, unless --shape shows that some are meant to be generated."""
-    given = _read_arrays(file) if file else {}
+    given = read_arrays(file) if file else {}
     if file and not shapes:
         return given
-    parsed = dict(map(_parse_shape, shapes or ()))
+    parsed = dict(map(parse_shape, shapes or ()))
     if both := parsed.keys() & given.keys():
         raise InvalidArgument(f"{file} already holds {', '.join(sorted(both))}. Drop its --shape.")
     return session.example_feed(parsed, given, seed)
 
 
-def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     match = re.fullmatch(r"(.+)=((?:[0-9]+(?:x[0-9]+)*)?)", text)
     if not match:
         raise InvalidArgument(f"--shape takes NAME=1x3x224x224, not {text!r}.")
     return match[1], tuple(int(size) for size in match[2].split("x") if size)
 
 
-def _read_arrays(file: Path) -> dict[str, Any]:
+def read_arrays(file: Path) -> dict[str, Any]:
     advice = "Write it with numpy.savez(file, name=array)."
     with file.open("rb") as stream:
         if not zipfile.is_zipfile(stream):

@@ -4,7 +4,8 @@ import json
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gpuep.errors import InvalidArgument
+from gpuep.providers.artifacts import on_compile
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 _QUIET_SECONDS = 1.0
@@ -66,14 +68,17 @@ def size(count: int | str | None) -> str:
 
 @contextmanager
 def progress(work: str) -> Iterator[None]:
-    """A spinner on a terminal; elsewhere one line, if the work takes long."""
-    if sys.stderr.isatty():
-        with Console(stderr=True).status(Text(plain(work))):
-            yield
-        return
-    timer = threading.Timer(_QUIET_SECONDS, print, [f"{plain(work)}..."], {"file": sys.stderr, "flush": True})
-    timer.start()
-    try:
+    """A spinner on a terminal. Elsewhere one line if the work takes long, and one whenever a compiler starts."""
+    with ExitStack() as stack:
+        if sys.stderr.isatty():
+            status = stack.enter_context(Console(stderr=True).status(Text(plain(work))))
+            token = on_compile.set(lambda step: status.update(Text(plain(f"{work}: {step}"))))
+        else:
+            tell = partial(print, file=sys.stderr, flush=True)
+            timer = threading.Timer(_QUIET_SECONDS, tell, [f"{plain(work)}..."])
+            timer.start()
+            stack.callback(timer.cancel)
+            # A driver may keep other threads from running while it compiles, so this cannot wait for the timer.
+            token = on_compile.set(lambda step: tell(plain(f"{work}: {step}...")))
+        stack.callback(on_compile.reset, token)
         yield
-    finally:
-        timer.cancel()

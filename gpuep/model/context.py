@@ -14,6 +14,7 @@ from gpuep import errors
 from gpuep.model import files, wire
 from gpuep.model.graphs import text
 from gpuep.model.payload import Payload
+from gpuep.ops.node import Node
 
 OP_TYPE, DOMAIN = "EPContext", "com.microsoft"
 PRODUCER = "gpuep"  # How the attribute `ep_sdk_version` starts.
@@ -60,6 +61,13 @@ def unwrap(
     inner.graph.initializer.extend(outer.graph.initializer)
     inner.metadata_props.extend(outer.metadata_props)
     return inner, Compiled(text(source), options, dict(digests or {}), payload, side_file)
+
+
+def foreign_context(node: Node) -> errors.GpuepError:
+    return errors.NotImplemented(
+        f"{node} holds what another program has compiled for {node.attributes.get('source', 'a provider')!r}, "
+        "which no chosen provider runs. Give gpuep the original model."
+    )
 
 
 def _is_ours(node: onnx.NodeProto) -> bool:

@@ -5,14 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 from gpuep import debug
 from gpuep.codegen.planner import build_plan, type_refusal
 from gpuep.codegen.target import Target
 from gpuep.errors import EPFail, OutOfMemory
 from gpuep.ir.dtypes import Array, DType
-from gpuep.ir.evaluate import evaluate_constant
 from gpuep.ir.graph import Graph, Value
 from gpuep.ir.guards import hint
 from gpuep.ir.sizes import evaluator
@@ -29,6 +26,7 @@ from gpuep.plan.steps import Plan
 from gpuep.plan.tensor import Tensor
 from gpuep.providers.execution import Executable, ExecutionProvider
 from gpuep.providers.options import SHARED_ALLOCATOR
+from gpuep.providers.plans import obtain_plan, packed_weight, record_weights
 
 _PLAIN = Run()
 
@@ -44,6 +42,8 @@ class LoadedPlan(ABC):
 
 
 class CompilingProvider(ExecutionProvider):
+    plan_types: Sequence[type] = ()  # The dataclasses in which its libraries describe their calls.
+
     def __init__(self, name: str, options: Mapping[str, str], target: Target, device: Device | None) -> None:
         """A provider without a device can compile but not run. With the caller's stream, `device` is that stream's."""
         super().__init__(name, options)
@@ -88,13 +88,16 @@ class CompilingProvider(ExecutionProvider):
         if self.lanes:
             self.lanes.refuse_capture()
         with debug.timed("planning"):
-            plan, constants = build_plan(graph, self.target)
+            plan, constants = obtain_plan(
+                graph, self.artifacts, self.plan_types, lambda: build_plan(graph, self.target)
+            )
+        record_weights(constants, self.artifacts)
         debug.report("source", lambda: plan.source)
         weights = {}
         with debug.timed("packing weights"):
             for key, value in constants.items() if self.device else ():
                 if (weight := self._weights.get(key)) is None:
-                    weight = self._weights[key] = self._make_resident(np.asarray(evaluate_constant(value), order="C"))
+                    weight = self._weights[key] = self._make_resident(packed_weight(value, self.artifacts))
                 weights[key] = weight
         with debug.timed(f"compiling {len(plan.kernels)} kernels"):
             loaded = self.load(plan, weights)

@@ -18,6 +18,7 @@ from gpuep.plan.pool import shared_pool
 from gpuep.plan.report import PlanReport
 from gpuep.plan.run import Destination, Run
 from gpuep.plan.tensor import Tensor
+from gpuep.providers.artifacts import Artifacts
 from gpuep.providers.kernels import Kernel, KernelRegistry, NodeInfo
 
 
@@ -51,6 +52,13 @@ class NodeGroup:
     inputs: tuple[str, ...]  # What the compiled function is given.
     outputs: tuple[str, ...]  # What it returns.
     constants: Mapping[str, Any]  # The weights, which are not among the inputs.
+    constant_keys: tuple[str | None, ...] = ()  # One for the content of each.
+
+    @property
+    def key(self) -> object:
+        """For `artifacts.obtain`: it tells this group from the model's others, the same in every process."""
+        nodes = [(node.op_type, node.inputs, node.outputs, node.input_types, node.output_types) for node in self.nodes]
+        return nodes, self.inputs, self.outputs, self.constant_keys
 
 
 class ExecutionProvider:
@@ -58,6 +66,7 @@ class ExecutionProvider:
 
     device: Device | None = None  # The memory that it computes in; None for the host's.
     is_virtual = False  # It compiles, but cannot run.
+    artifacts = Artifacts()  # An InferenceSession replaces it with that of its model, before anything is compiled.
 
     def __init__(self, name: str, options: Mapping[str, str]) -> None:
         self.name = name

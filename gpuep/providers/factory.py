@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gpuep.plan.array import DeviceArray
     from gpuep.plan.device import Device, Stream
     from gpuep.providers.execution import ExecutionProvider
+    from gpuep.providers.stamps import Stamp
 
 CPU, CUDA, OPENCL = "CPUExecutionProvider", "CUDAExecutionProvider", "OpenCLExecutionProvider"
 
@@ -132,6 +133,7 @@ class EpFactory(ABC):
     device_name: str | None = None  # What OrtValue and IOBinding call its memory, if it has its own.
     # The options beyond those that every provider has: each with its allowed values, or None to allow any.
     option_values: Mapping[str, Sequence[str] | None] = {}
+    neutral_options: Collection[str] = ()  # Those of them that compiled code does not depend on.
 
     @abstractmethod
     def get_supported_devices(self, hardware: Machine) -> Sequence[OrtEpDevice]:
@@ -156,6 +158,10 @@ class EpFactory(ABC):
     @abstractmethod
     def create_provider(self, device: OrtEpDevice, options: Mapping[str, str]) -> ExecutionProvider:
         """Start the provider for one InferenceSession. The options are merged and checked."""
+
+    def get_stamp(self, device: OrtEpDevice) -> Stamp | None:
+        """What code for this device depends on. With a stamp, the provider's `artifacts` outlast the process."""
+        return None
 
     def open_device(self, device: OrtEpDevice) -> Device | None:
         """The device's memory and streams: the same object each time, and the one that providers on it use."""

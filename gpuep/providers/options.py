@@ -9,7 +9,8 @@ from gpuep.providers.notice import warn
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 SHARED_ALLOCATOR = "use_env_allocators"
-_WHOLE_NUMBERS = ("device_id", "gpu_mem_limit", "user_compute_stream", SHARED_ALLOCATOR)
+# They have no bearing on what is compiled, and each is a whole number.
+ABOUT_THE_PROCESS = ("device_id", "gpu_mem_limit", "user_compute_stream", SHARED_ALLOCATOR)
 _FLAGS = {"0": "fp32", "false": "fp32", "1": "tf32", "true": "tf32"}
 
 
@@ -29,7 +30,7 @@ def requested(provider: str, config: Mapping[str, str], explicit: Mapping[str, s
             raise InvalidArgument(f"{provider}'s option use_tf32 must be 0 or 1, not {flag!r}.")
         if flag is not None and "precision" not in layer and options.get("precision", "fp32") in _FLAGS.values():
             options["precision"] = _FLAGS[flag.lower()]
-    for key in (*_WHOLE_NUMBERS, "threads"):
+    for key in (*ABOUT_THE_PROCESS, "threads"):
         if key in options:
             if not options[key].isdecimal():
                 raise InvalidArgument(f"{provider}'s option {key} must be a whole number, not {options[key]!r}.")
@@ -40,7 +41,7 @@ def requested(provider: str, config: Mapping[str, str], explicit: Mapping[str, s
 def complete(device: OrtEpDevice, asked: Mapping[str, str]) -> dict[str, str]:
     """The checked options that a provider is created with."""
     options = device.ep_options
-    allowed = {**dict.fromkeys((*options, *_WHOLE_NUMBERS)), "precision": PRECISIONS, **device.factory.option_values}
+    allowed = {**dict.fromkeys((*options, *ABOUT_THE_PROCESS)), "precision": PRECISIONS, **device.factory.option_values}
     for key, value in asked.items():
         if key not in allowed:
             hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(key, allowed, n=1))

@@ -210,8 +210,9 @@ class Assembler:
         if key not in self._kernels:
             nodes = tuple(self._lowering.describe(task.node, task.results) for task in part)
             arrays = {name: _constant(value) for name, value in constants.items()}
+            group = NodeGroup(nodes, inputs, tuple(outputs), arrays, tuple(each.key for each in constants.values()))
             with blame(provider, "compile_group"):
-                self._kernels[key] = provider.compile_group(NodeGroup(nodes, inputs, tuple(outputs), arrays))
+                self._kernels[key] = provider.compile_group(group)
         self._export(inputs)
         return self._kernel_step(part, inputs, outputs, self._kernels[key], {})
 

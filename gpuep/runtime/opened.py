@@ -15,6 +15,7 @@ from gpuep.errors import GpuepError
 from gpuep.plan.array import DeviceArray
 from gpuep.plan.run import Destination, Run
 from gpuep.plan.tensor import DeviceTensor
+from gpuep.providers.artifacts import NO_COMPILING
 from gpuep.providers.notice import warn
 from gpuep.providers.selection import NO_FALLBACK, Selection
 from gpuep.runtime import examples
@@ -52,6 +53,8 @@ class Opened:
         self.first_shapes: dict[str, tuple[int, ...]] | None = None
         self.first_small_feeds: Feeds = {}
         self._lock = threading.Lock()
+        for started in self.runner.started:
+            started.provider.artifacts.may_compile = selection.config.get(NO_COMPILING) != "1"
         if not selection.allow_fallback:
             self._refuse_host_nodes()
 

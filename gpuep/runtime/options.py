@@ -109,6 +109,10 @@ class SessionOptions:
         if self._cancelled:
             raise ModelLoadCanceled("Loading was cancelled by set_load_cancellation_flag.")
 
+    def overrides(self) -> tuple[Mapping[str, int], Mapping[str, Any]]:
+        """The sizes of named axes, and the initializers."""
+        return self._dimensions, self._initializers
+
     def adapt(self, model: Model) -> Model:
         """The model with the sizes and initializers that these options override."""
         if not (self._dimensions or self._initializers):

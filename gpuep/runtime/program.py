@@ -56,9 +56,10 @@ class Program:
                 arrays[node.outputs[0]] = node.attributes["value"]
             # What a provider claims shows only once the types are known.
             elif not (function_of(node) or placer.has_kernel(node) or placer.claimants):
+                from gpuep.model.context import foreign_context
                 from gpuep.model.schemas import unknown_operator
 
-                raise unknown_operator(node)
+                raise foreign_context(node) if node.op_type == "EPContext" else unknown_operator(node)
         self._setting = Setting(placer, Weights(arrays, self._overridable), allow_fallback)
         self._first_stage: Callable[..., Stage] = lru_cache(maxsize=32)(partial(_first_stage, model, self._setting))
 

@@ -11,6 +11,7 @@ from gpuep.errors import EPFail, OutOfRange
 from gpuep.providers.factory import CPU
 from gpuep.providers.notice import warn
 from gpuep.providers.selection import FORK_ADVICE, Started, start
+from gpuep.runtime.compatibility import artifacts_for
 from gpuep.runtime.feeds import Feeds
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Runner:
         used = started[: [one.device.ep_name for one in started].index(CPU) + 1]
         self._process = None if all(one.device.factory.survives_fork for one in used) else os.getpid()
         self.started = started
+        for one in started:
+            one.provider.artifacts = artifacts_for(self._model, one)
         self.program: Program = Program(self._model, [one.provider for one in started], self._allow_fallback)
 
     def is_usable(self) -> bool:

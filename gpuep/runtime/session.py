@@ -14,9 +14,9 @@ from gpuep.plan.pool import MemoryReport
 from gpuep.providers.factory import OrtEpDevice
 from gpuep.providers.memory import OrtDeviceMemoryType, OrtMemoryInfo
 from gpuep.providers.notice import warn
-from gpuep.providers.selection import Selection
-from gpuep.runtime import background, examples
+from gpuep.runtime import background, compatibility, examples
 from gpuep.runtime.binding import IOBinding, keep_apart
+from gpuep.runtime.compiler import compile_on_load
 from gpuep.runtime.explanation import Explanation, OrtEpAssignedNode, OrtEpAssignedSubgraph
 from gpuep.runtime.metadata import ModelMetadata, NodeArg
 from gpuep.runtime.opened import Opened, next_seed
@@ -69,6 +69,8 @@ class InferenceSession:
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = options
+        if config.get("ep.context_enable") == "1":
+            compile_on_load(source, options, wish, config)
         self.__load(_Recipe(source, options, wish, config))
         if options.optimized_model_filepath:
             _save(source, options.optimized_model_filepath)
@@ -84,14 +86,15 @@ class InferenceSession:
         options.check_cancellation()
         loading = "model_loading_uri" if isinstance(recipe.source, str) else "model_loading_array"
         with profiler.event(loading) if profiler else nullcontext():
-            model = options.adapt(load_model(recipe.source))
+            model = load_model(recipe.source, compatibility.origin_of(recipe.config))
+            compatibility.check_weights(model)
+            model = options.adapt(model)
         options.check_cancellation()
         with profiler.event("session_initialization") if profiler else nullcontext():
             self.__select(model, recipe, profiler)
 
     def __select(self, model: Model, recipe: _Recipe, profiler: Profiler | None) -> None:
-        metadata = {key: str(value) for key, value in {**model.custom_metadata, **model.metadata}.items()}
-        opened = Opened(model, Selection(recipe.wish, recipe.config, model.weight_bytes, metadata), profiler)
+        opened = Opened(model, compatibility.select(model, recipe.wish, recipe.config), profiler)
         self.__opened: Opened | None = opened
         self.__recipe = recipe
         self._providers = InferenceSession.get_providers(self)

@@ -27,7 +27,7 @@ def install(monkeypatch):
     from tests.cuda.card import Card
     from tests.selection import drivers
 
-    def keep_source(source, architecture):
+    def keep_source(source, architecture, artifacts=None):
         names = emulator.kernel_names(source)
         return compiler.Binary(source.encode(), dict.fromkeys(names, 1), dict.fromkeys(names, 0))
 

@@ -141,6 +141,7 @@ def nvml_functions(computer):
 
 class OpenCLDevice:
     vendor, driver_version, max_clock_frequency, available, compiler_available = "maker", "1.0", 1500, 1, 1
+    platform = SimpleNamespace(name="described", version="OpenCL 3.0")
 
     def __init__(self, card):
         self.card, self.name, self.vendor_id, self.version = card, card.name, card.vendor, f"OpenCL {card.opencl} x"
