@@ -1,6 +1,7 @@
 """Makes values. Each one is simplified, folded where its content is known, and shared with its equals."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from gpuep.ir.sizes import Expression, Shape, Size, product
 # A constant result may be this much larger than what it is made from. Beyond that it is computed on every run.
 _GROWTH_FACTOR = 64
 _GROWTH_ELEMENTS = 2**20
+_MANY_ELEMENTS, _MOST_ELEMENTS = 2**30, 2**48  # Far below where 64-bit indices would wrap.
+_MOST_AXES = 64  # As in numpy.
 
 
 def _digest(*parts: Any) -> str:
@@ -28,6 +31,17 @@ def _digest(*parts: Any) -> str:
 
 def _is_static(setting: Any) -> bool:
     return all(map(_is_static, setting)) if isinstance(setting, tuple) else not isinstance(setting, Expression)
+
+
+def _check_limits(shape: Shape) -> None:
+    sizes = guards.hints(shape)
+    if len(shape) > _MOST_AXES:
+        raise InvalidArgument(f"the result would have {len(shape)} axes, and gpuep's limit is {_MOST_AXES}")
+    # Small tensors get no guard, which every new shape would have to check. One that grows large compiles again.
+    if math.prod(filter(None, sizes)) >= _MANY_ELEMENTS and not guards.less(
+        product(size for size in shape if size != 0), _MOST_ELEMENTS
+    ):
+        raise InvalidArgument(f"a tensor of shape {sizes} is beyond gpuep's limit of 2^48 elements")
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
@@ -55,6 +69,7 @@ class Builder:
         self.guards = guards.Guards()
         self.origins: tuple[str, ...] = ()
         self._values: dict[Any, Value] = {}
+        self._stored = 0  # The elements of all constants.
 
     def input(self, shape: Sequence[Size], dtype: DType) -> Value:
         return Value(self, "input", (), {}, tuple(shape), dtype, ())
@@ -71,6 +86,7 @@ class Builder:
         if key not in self._values:
             attributes = {"array": array}
             self._values[key] = Value(self, "constant", (), attributes, array.shape, array.dtype, (), key, array.size)
+            self._stored += array.size
         return self._values[key]
 
     def sizes(self, content: Any, dtype: DType = INT64) -> Value:
@@ -116,7 +132,7 @@ class Builder:
     def add(
         self, primitive: str, inputs: Sequence[Value], shape: Sequence[Size], dtype: DType, **attributes: Any
     ) -> Value:
-        """The one way in for a computed value. The caller has checked the shapes; attributes are plain tuples and numbers."""
+        """The one way in for a computed value. The caller has checked the shapes; attributes are tuples and numbers."""
         # Emptiness is decided here, once, so that no kernel meets a size of 0.
         shape = tuple(size if guards.less(0, size) else guards.concrete(size) for size in shape)
         if any(isinstance(size, int) and size <= 0 for size in shape):
@@ -126,6 +142,7 @@ class Builder:
         # repr tells -0.0 from 0.0 and finds NaN equal to itself.
         identity = (primitive, tuple(inputs), shape, dtype.type, repr(attributes))
         if identity not in self._values:
+            _check_limits(shape)
             value = Value(self, primitive, tuple(inputs), attributes, shape, dtype, self.origins)
             self._values[identity] = simplify(value) or self._fold(value)
         return self._values[identity]
@@ -136,8 +153,11 @@ class Builder:
         if any(operand.key is None for operand in value.inputs) or not _is_static(tuple(value.attributes.values())):
             return fold_sizes(value) or value
         count = guards.hint(product(value.shape))
-        value.stored = sum(operand.stored for operand in value.inputs)
-        if value.primitive not in ("broadcast", "iota") and count > max(
+        # A constant that is reached on many paths is stored only once.
+        value.stored = min(self._stored, sum(operand.stored for operand in value.inputs))
+        # The operands count too: the sum of a broadcast is small, but not the work for it.
+        largest = max([count, *(guards.hint(operand.size) for operand in value.inputs)])
+        if value.primitive not in ("broadcast", "iota") and largest > max(
             _GROWTH_ELEMENTS, _GROWTH_FACTOR * value.stored
         ):
             return value

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from gpuep.ir import guards, sizes
-from gpuep.ir.dtypes import BOOL, INT32, INT64, Array
+from gpuep.ir.dtypes import BOOL, INT32, INT64, Array, DType
 from gpuep.ir.evaluate import evaluate_constant, prepare
 from gpuep.ir.graph import VIEWS, Value
 from gpuep.ir.sizes import Size
 
 SMALL = 256  # Elements. Constants up to this size are folded at once.
 _MOST_SIZES = 32
+_GROWING = frozenset({"add", "subtract", "multiply", "reduce", "cast"})
 
 
 def _magnitude(size: Size) -> Size:
@@ -69,8 +70,6 @@ def fold_sizes(value: Value) -> Value | None:
         result = np.frompyfunc(_FUNCTIONS[value.operation], len(arrays), 1)(*arrays)
     elif value.primitive == "cast" and value.dtype != BOOL:
         result = arrays[0]
-        if value.dtype == INT32 and not all(guards.less(_magnitude(size), 2**31) for size in result.flat):
-            return None
     elif value.primitive == "reduce":
         function = np.frompyfunc(_FUNCTIONS[value.attributes["function"]], 2, 1)
         result = arrays[0]
@@ -78,4 +77,13 @@ def fold_sizes(value: Value) -> Value | None:
             result = function.reduce(result, axis, keepdims=True)
     else:
         return None
+    # A size never wraps, and a tensor's element does.
+    may_grow = value.operation in _GROWING and value.dtype != BOOL
+    if may_grow and not all(_fits(size, value.dtype) for size in np.ravel(np.array(result, object))):
+        return None
     return value.builder.sizes(result, value.dtype)
+
+
+def _fits(size: Size, dtype: DType) -> bool:
+    limit = 1 << 8 * dtype.itemsize - 1
+    return not guards.less(size, -limit) and guards.less(size, limit)

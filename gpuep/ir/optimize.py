@@ -19,6 +19,8 @@ from gpuep.ir.rewrite import rewrite
 
 
 def optimize(graph: Graph, precision: str) -> Graph:
+    if not graph.rewrites:
+        return lower_precision(graph, precision)
     with debug.timed("rewriting"):
         graph = rewrite(graph, expand_power, fold_padding, drop_certain_comparison, find_softmax, find_log_softmax)
         graph = rewrite(graph, find_attention, find_norm, find_gelu, pick_part)
