@@ -1,7 +1,7 @@
 """Questions about symbolic sizes.
 
-Each is answered for the sizes at hand. Unless the answer holds for all sizes it is recorded as a guard, and the compiled
-graph then serves only sizes that give the same answer. So prefer arithmetic (`minimum`, `maximum`) to a question.
+Each is answered for the sizes at hand. Unless the answer holds for all sizes it is recorded as a guard, and the
+compiled graph then serves only sizes that give the same answer. So prefer arithmetic (`minimum`) to a question.
 """
 
 from collections.abc import Callable, Sequence
