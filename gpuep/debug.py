@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-Topic = Literal["graph", "source", "time", "memory"]
+Topic = Literal["graph", "source", "time", "memory", "replan", "verbatim"]
 
 
 def enabled(topic: Topic) -> bool:
     topics = os.environ.get("GPUEP_DEBUG", "").split(",")
-    # "memory" changes how tensors are allocated, so it must be asked for by name.
-    return topic in topics or ("1" in topics and topic != "memory")
+    # The others change what is done, so they must be asked for by name.
+    return topic in topics or ("1" in topics and topic in ("graph", "source", "time"))
 
 
 def report(topic: Topic, text: Callable[[], str]) -> None:

@@ -381,7 +381,8 @@ def compare(node, inputs, provider):
 
 
 def test_quantized_lstm_is_close_to_onnxruntime():
-    weights = [Weight(codes(I8, 2, size, 32)) for size in (6, 8)]
+    # Of 7 bits, since onnxruntime's sums of two byte products saturate on processors without VNNI.
+    weights = [Weight(codes(I8, 2, size, 32) // 2) for size in (6, 8)]
     parameters = [
         steps(2, 32, size=0.004),
         Weight(np.zeros((2, 32), I8)),

@@ -27,6 +27,7 @@ from gpuep.codegen.target import Target
 from gpuep.codegen.writer import Assembly
 from gpuep.ir.composites import DECOMPOSITIONS
 from gpuep.ir.dtypes import FLOAT64
+from gpuep.ir.extents import extents
 from gpuep.ir.fuse import CONTRACTIONS, FUSIBLE, Group, fuse
 from gpuep.ir.graph import Graph, Value, is_weight, topological
 from gpuep.ir.guards import less
@@ -119,7 +120,7 @@ def build_plan(graph: Graph, target: Target) -> tuple[Plan, dict[str, Value]]:
         launches += [replace(launch, group=group, call=call, note=notes.get(group.anchor)) for launch in written]
     outputs = tuple(buffers[without_reshape(output)] for output in graph.outputs)
     used = {*outputs, *(buffer for launch in launches for buffer in launch.reads_and_writes)}
-    counts = {value.size for value in values} | {product(buffer.shape) for buffer in used}
+    counts = extents([*graph.values(), *values]) | {product(buffer.shape) for buffer in used}
     wide = not all(less(count, _LARGEST_NARROW_INDEX) for count in counts)
     plan = Plan(
         symbols=graph.symbols,

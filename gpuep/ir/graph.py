@@ -112,7 +112,6 @@ class Graph:
     outputs: tuple[Value, ...]
     # Positions of the outputs that the same provider reads next, which need not come back to the host.
     resident: frozenset[int] = field(default_factory=frozenset)
-    rewrites: bool = True  # Whether `optimize` may replace the model's arithmetic.
 
     @property
     def symbols(self) -> list[str]:

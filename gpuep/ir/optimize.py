@@ -19,7 +19,7 @@ from gpuep.ir.rewrite import rewrite
 
 
 def optimize(graph: Graph, precision: str) -> Graph:
-    if not graph.rewrites:
+    if debug.enabled("verbatim"):
         return lower_precision(graph, precision)
     with debug.timed("rewriting"):
         graph = rewrite(graph, expand_power, fold_padding, drop_certain_comparison, find_softmax, find_log_softmax)

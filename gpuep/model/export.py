@@ -167,8 +167,8 @@ def wrap(
     inputs = dict.fromkeys([*(info.name for info in inner.graph.input), *weights])
     node = helper.make_node(
         context.OP_TYPE,
-        inputs,
-        dict.fromkeys(info.name for info in inner.graph.output if info.name not in inputs),
+        list(inputs),
+        list(dict.fromkeys(info.name for info in inner.graph.output if info.name not in inputs)),
         name,
         domain=context.DOMAIN,
         embed_mode=int(side_file is None),

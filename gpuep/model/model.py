@@ -36,7 +36,6 @@ class Model:
     custom_metadata: dict[str, str]
     path: Path | None
     compiled: "Compiled | None" = None
-    rewrites: bool = True
 
     @property
     def weight_bytes(self) -> int:

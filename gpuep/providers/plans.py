@@ -31,7 +31,7 @@ _MOST_CACHED = 32  # For one graph, each under other guards.
 def obtain_plan(graph: Graph, artifacts: Artifacts, records: Sequence[type], build: Callable[[], Planned]) -> Planned:
     is_recording = artifacts.recorded is not None
     # A new compiled model is planned for its own example shapes, and whoever debugs wants to see the passes run.
-    is_fresh = is_recording or debug.enabled("graph") or debug.enabled("replan")
+    is_fresh = is_recording or debug.enabled("graph") or debug.enabled("replan") or debug.enabled("verbatim")
     uses_cache = artifacts.may_compile and not is_fresh and cache.limit_bytes() > 0
     shelf = None
     if artifacts.scope and (uses_cache or is_recording or artifacts.packed):

@@ -1,15 +1,8 @@
 """Small graphs that optimising runtimes are known to get wrong. The runs of a test share one InferenceSession."""
 
 import numpy as np
-import onnx.parser
 
-import gpuep
-
-
-def open_graph(provider, text, opset=18):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> graph {text}')
-    session = gpuep.InferenceSession(model.SerializeToString(), providers=[provider])
-    return lambda **feeds: session.run(None, feeds)[0]
+from tests.trust.text import open_graph
 
 
 def floats(content):

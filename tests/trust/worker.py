@@ -80,13 +80,12 @@ def _serve(path):
         from tests.cuda.double import install
 
         install(pytest.MonkeyPatch())
-    provider = PATHS.get(path) or providers()[path]
+    provider, topics = PATHS.get(path) or providers()[path], os.environ["GPUEP_DEBUG"]
     while requests.peek(1):
         model, runs, rewrites = pickle.load(requests)
         faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)
         options = gpuep.SessionOptions()
-        if not rewrites:
-            options.graph_optimization_level = gpuep.GraphOptimizationLevel.ORT_DISABLE_ALL
+        os.environ["GPUEP_DEBUG"] = topics if rewrites else f"{topics},verbatim"
         if provider[0] != "CPUExecutionProvider":
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         try:
