@@ -43,7 +43,7 @@ def bench(
     """Check, then time, every usable provider and precision side by side."""
     check_writable(output, html)
     saved = load(baseline) if baseline else None
-    batches, callers = _numbers("--batch", batch), _numbers("--threads", threads)
+    batches, callers = _numbers("--batch", batch, 10**7), _numbers("--threads", threads, 4096)
     if provider and policy:
         raise InvalidArgument("--provider and --policy each choose the device. Give only one.")
     shared.ignore_provider_override()
@@ -124,8 +124,8 @@ def _swept(sweep: str | None) -> list[list[str]]:
     return [[f"{name}={shape}"] for shape in shapes.split(",")]
 
 
-def _numbers(flag: str, text: str | None) -> list[int]:
+def _numbers(flag: str, text: str | None, most: int) -> list[int]:
     parts = text.split(",") if text else []
-    if not all(part.isdecimal() and int(part) for part in parts):
-        raise InvalidArgument(f"{flag} takes positive whole numbers with commas between them, not {text!r}.")
+    if not all(part.isdecimal() and 1 <= float(part) <= most for part in parts):
+        raise InvalidArgument(f"{flag} takes whole numbers from 1 to {most:,} with commas between them, not {text!r}.")
     return list(dict.fromkeys(map(int, parts)))

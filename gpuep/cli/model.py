@@ -96,7 +96,7 @@ def read_feed(session: InferenceSession, file: Path | None, shapes: list[str] | 
 
 
 def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    match = re.fullmatch(r"(.+)=((?:[0-9]+(?:x[0-9]+)*)?)", text)
+    match = re.fullmatch(r"(.+)=((?:[0-9]{1,15}(?:x[0-9]{1,15})*)?)", text, re.DOTALL)
     if not match:
         raise InvalidArgument(f"--shape takes NAME=1x3x224x224, not {text!r}.")
     return match[1], tuple(int(size) for size in match[2].split("x") if size)
@@ -110,5 +110,5 @@ def read_arrays(file: Path) -> dict[str, Any]:
     try:
         with np.load(file) as arrays:
             return dict(arrays)
-    except (ValueError, zipfile.BadZipFile) as error:
+    except Exception as error:  # zipfile, zlib and numpy's parser each have their own.
         raise InvalidArgument(f"Cannot read {file}: {error}. {advice}") from error

@@ -13,7 +13,7 @@ from gpuep.ir import guards
 from gpuep.ir.dtypes import BOOL, INT64, DType, is_integer
 from gpuep.ir.evaluate import evaluate_constant
 from gpuep.ir.fold import SMALL, fold_sizes
-from gpuep.ir.functions import COMPARISONS
+from gpuep.ir.functions import COMPARISONS, is_defined
 from gpuep.ir.graph import Operand, Value
 from gpuep.ir.simplify import simplify
 from gpuep.ir.sizes import Expression, Shape, Size, product
@@ -123,7 +123,8 @@ class Builder:
             raise InvalidArgument(
                 f"{function} needs operands of one type, not {' and '.join(sorted(map(str, dtypes)))}"
             )
-        dtype = dtypes.pop()
+        if not is_defined(function, dtype := dtypes.pop()):
+            raise InvalidArgument(f"{function!r} is not defined on {dtype} tensors")
         values = [self.scalar(operand, dtype) for operand in operands]
         shape = broadcast_shapes(*(value.shape for value in values))
         inputs = [self.broadcast(value, shape) for value in values]

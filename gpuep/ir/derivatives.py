@@ -35,7 +35,7 @@ _SLOPES: dict[str, Sequence[Callable[..., Operand]]] = {
     "subtract": [lambda *_: 1, lambda *_: -1],
     "multiply": [lambda y, a, b: b, lambda y, a, b: a],
     "divide": [lambda y, a, b: 1 / b, lambda y, a, b: -y / b],
-    "remainder": [lambda *_: 1, lambda y, a, b: (y - a) / b],
+    "remainder": [lambda y, a, b: 1, lambda y, a, b: (y - a) / b],
     "power": [lambda y, a, b: b * p.apply("power", a, b - 1), lambda y, a, b: y * p.apply("log", a)],
     "minimum": [lambda y, a, b: _is("less", a, b), lambda y, a, b: _is("less_equal", b, a)],
     "maximum": [lambda y, a, b: _is("less", b, a), lambda y, a, b: _is("less_equal", a, b)],

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpuep.ir.approximations import ERF
-from gpuep.ir.dtypes import FLOAT64, Array
+from gpuep.ir.dtypes import BOOL, FLOAT64, Array, DType, is_float
 
 
 def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
@@ -45,6 +45,8 @@ def _power(base: Array, exponent: Array) -> Array:
 
 
 COMPARISONS = frozenset({"equal", "less", "less_equal", "isnan"})
+_ON_BITS = frozenset({"not", "and", "or", "xor", "left_shift", "right_shift"})
+_ON_BOOLEANS = frozenset({"not", "and", "or", "xor", "where", "minimum", "maximum", "add", "multiply"})
 
 FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{
@@ -69,3 +71,9 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "gelu": lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
     "gelu_tanh": lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))),
 }
+
+
+def is_defined(function: str, dtype: DType) -> bool:
+    if dtype == BOOL:
+        return function in COMPARISONS or function in _ON_BOOLEANS
+    return function not in _ON_BITS or not is_float(dtype)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from gpuep.errors import InvalidArgument
 from gpuep.ir.builder import Builder, broadcast_shapes
 from gpuep.ir.cells import Cell
-from gpuep.ir.dtypes import BOOL, INT64, DType, reduction_identity
+from gpuep.ir.dtypes import BOOL, INT64, DType, is_integer, reduction_identity
 from gpuep.ir.graph import Operand, Value
 from gpuep.ir.guards import equal, hint, hints, less, same_shape
 from gpuep.ir.sizes import Shape, Size, product, total
@@ -151,6 +151,8 @@ def window(x: Value, kernel: Sequence[Size], strides: Sequence[int], dilations: 
 
 def _indexed_shape(x: Value, indices: Sequence[Value], axis: int) -> tuple[list[Value], Shape]:
     shape = broadcast_shapes(*(index.shape for index in indices))
+    if wrong := [index.dtype for index in indices if not is_integer(index.dtype)]:
+        raise InvalidArgument(f"indices must be integers, not {wrong[0]}")
     if axis + len(indices) > x.rank:
         raise InvalidArgument(f"{len(indices)} indices are too many for shape {hints(x.shape)}")
     if product(x.shape[axis : axis + len(indices)]) == 0 and product(shape) != 0:

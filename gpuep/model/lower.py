@@ -194,7 +194,7 @@ class Lowering(Context):
             results = function(self, *arguments, **node.attributes)
         except errors.GpuepError as error:
             raise type(error)(f"{node}: {error}") from None
-        except (TypeError, ValueError, IndexError, KeyError, AttributeError, ZeroDivisionError) as error:
+        except (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError) as error:
             try:
                 inspect.signature(function).bind(self, *arguments, **node.attributes)
             except TypeError as mismatch:

@@ -36,7 +36,11 @@ def generate(
         if signature.dtype is None or (signature.shape is None and signature.name not in shapes):
             raise InvalidArgument(f"Cannot make up a value for input {describe(signature)}. Give a feed or its shape.")
         declared = [axis if isinstance(axis, int) else named.get(axis or "", 1) for axis in signature.shape or ()]
-        feeds[signature.name] = _values(random, tuple(shapes.get(signature.name, declared)), signature.dtype)
+        shape = tuple(shapes.get(signature.name, declared))
+        try:
+            feeds[signature.name] = _values(random, shape, signature.dtype)
+        except (ValueError, MemoryError) as error:
+            raise InvalidArgument(f"Cannot make up input {signature.name!r} of shape {list(shape)}: {error}") from None
     return feeds
 
 

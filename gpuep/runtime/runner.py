@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpuep.errors import EPFail, OutOfRange
+from gpuep.errors import EPFail, OutOfMemory, OutOfRange
 from gpuep.providers.factory import CPU
 from gpuep.providers.notice import warn
 from gpuep.providers.selection import FORK_ADVICE, Started, start
@@ -53,7 +53,11 @@ class Runner:
             with self._lock:
                 if self.program is program:  # Otherwise another thread has already widened it.
                     self._widen(error)
-        return self.program.run(feeds, outputs, seed, run)
+        except OutOfMemory:
+            raise
+        except MemoryError as error:
+            raise OutOfMemory(f"The host has no room for this run. {error}") from error
+        return self.run(feeds, outputs, seed, run)
 
     def _widen(self, error: OutOfRange) -> None:
         narrow = [one for one in self.started if one.options["precision"] == "fp16"]

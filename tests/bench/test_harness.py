@@ -91,8 +91,8 @@ def test_a_sweep_and_a_policy(command):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ("--batch 1,none", "--batch takes positive whole numbers"),
-        ("--threads 0", "--threads takes positive whole numbers"),
+        ("--batch 1,none", "--batch takes whole numbers from 1"),
+        ("--threads 0", "--threads takes whole numbers from 1"),
         ("--sweep 1x32", "--sweep takes NAME="),
         ("--sweep x=1x32,1x32", "same shapes"),
         ("--sweep x=1x31", "'x'"),

@@ -4,12 +4,14 @@ import faulthandler
 import os
 import pickle
 import re
+import resource
 import subprocess
 import sys
 import tempfile
 import traceback
 
 _MOST_SECONDS = 600  # For one model.
+_CAPPED_SECONDS, _CAPPED_BYTES = 60, 3 * 2**30
 _OPENCL = "OpenCLExecutionProvider"
 _OCLGRIND = ["oclgrind", "--data-races", "--local-mem-size", "32768", "--max-wgsize", "256"]
 # Beside those of the `provider` fixture.
@@ -25,12 +27,18 @@ class Failure(Exception):
     """A model gave no outputs."""
 
 
+class Refusal(Failure):
+    """It got an error of gpuep's own, which no provider's or driver's fault lies behind."""
+
+
 class Worker:
-    def __init__(self, path):
-        self.path, self.process = path, None
+    def __init__(self, path, capped=False):
+        """A capped worker has little memory and time, for models that ask for too much of either."""
+        self.path, self.capped, self.process = path, capped, None
 
     def _start(self):
-        command, environment = [sys.executable, "-m", "tests.trust.worker", self.path], dict(os.environ)
+        command = [sys.executable, "-m", "tests.trust.worker", self.path, *["capped"] * self.capped]
+        environment = dict(os.environ)
         if self.path.startswith("oclgrind"):
             # Each tensor then has its own allocation, so that an overrun shows.
             command, environment["GPUEP_DEBUG"] = [*_OCLGRIND, *command], "memory"
@@ -52,11 +60,12 @@ class Worker:
             log = self._log.read()
             raise Failure(f"the process ended with status {self.close()}\n{log[:1500]}") from None
         log = re.sub(r"\d+ warnings? generated\.", "", self._log.read()).strip()
-        if isinstance(answer, str):
-            raise Failure(answer)
         if log and self.path.startswith("oclgrind"):
             self.close()  # It stops reporting after a while.
             raise Failure(f"Oclgrind reports: {log[:1500]}")
+        if isinstance(answer, tuple):
+            is_refusal, report = answer
+            raise (Refusal if is_refusal else Failure)(report)
         return answer
 
     def close(self):
@@ -68,7 +77,7 @@ class Worker:
         return process.returncode
 
 
-def _serve(path):
+def _serve(path, capped=False):
     import pytest
 
     import gpuep
@@ -81,18 +90,21 @@ def _serve(path):
 
         install(pytest.MonkeyPatch())
     provider, topics = PATHS.get(path) or providers()[path], os.environ["GPUEP_DEBUG"]
+    if capped:
+        resource.setrlimit(resource.RLIMIT_DATA, (_CAPPED_BYTES, _CAPPED_BYTES))
     while requests.peek(1):
         model, runs, rewrites = pickle.load(requests)
-        faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)
+        faulthandler.dump_traceback_later(_CAPPED_SECONDS if capped else _MOST_SECONDS, exit=True)
         options = gpuep.SessionOptions()
         os.environ["GPUEP_DEBUG"] = topics if rewrites else f"{topics},verbatim"
-        if provider[0] != "CPUExecutionProvider":
+        if provider[0] != "CPUExecutionProvider" and not capped:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         try:
             session = gpuep.InferenceSession(model, options, providers=[provider])
             answer = [session.run(None, feeds) for feeds in runs]
-        except Exception:
-            answer = traceback.format_exc(-4)
+        except Exception as error:
+            is_fault = isinstance(error, gpuep.EPFail) and not isinstance(error, gpuep.OutOfMemory)
+            answer = isinstance(error, gpuep.GpuepError) and not is_fault, traceback.format_exc(-4)
         faulthandler.cancel_dump_traceback_later()
         pickle.dump(answer, answers)
         answers.flush()
@@ -104,4 +116,4 @@ if __name__ == "__main__":
         os.environ["POCL_CACHE_DIR"] = os.environ["GPUEP_CACHE_DIR"]
         # A stored plan would serve one graph with another's layout, and a failure would then not repeat.
         os.environ["GPUEP_DEBUG"] = os.environ.get("GPUEP_DEBUG", "") + ",replan"
-        _serve(sys.argv[1])
+        _serve(*sys.argv[1:])
