@@ -69,6 +69,7 @@ def start(library, path, feed, provider, cache, cpu_time):
         np.savez(Path(empty, "feed.npz"), **feed)
         environment = os.environ | {name: str(Path(cache or empty, name)) for name in CACHES}
         environment |= {"GPUEP_DEBUG": "", "ORT_DISABLE_TELEMETRY": "1"}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
         command = [sys.executable, "-c", CHILD, json.dumps([library, str(path), f"{empty}/feed.npz", provider])]
         before = time.time()
         output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout

@@ -4,9 +4,12 @@ Each is answered for the sizes at hand. Unless the answer holds for all sizes it
 compiled graph then serves only sizes that give the same answer. So prefer arithmetic (`minimum`) to a question.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 from gpuep.ir.sizes import (
+    OPERATIONS,
+    Atom,
     Expression,
     Size,
     Symbol,
@@ -24,6 +27,7 @@ class Guards:
 
     def __init__(self) -> None:
         self.hints: dict[str, int] = {}
+        self._evaluated: dict[Expression, int] = {}
         self.nonnegative: dict[Size, None] = {}
         self.nonzero: dict[Size, None] = {}
         # Equalities solved for one symbol. Lowering again with them gives a graph that fuses better.
@@ -34,6 +38,18 @@ class Guards:
         name = f"s{len(self.hints)}"
         self.hints[name] = value
         return of(Symbol(name, owner=self))
+
+    def evaluate(self, size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        if size not in self._evaluated:
+            self._evaluated[size] = sum(factor * math.prod(map(self._atom, atoms)) for atoms, factor in size.terms)
+        return self._evaluated[size]
+
+    def _atom(self, atom: Atom) -> int:
+        if isinstance(atom, Symbol):
+            return self.hints[atom.text]
+        return OPERATIONS[atom.name](self.evaluate(atom.left), self.evaluate(atom.right))
 
     def assume_zero(self, size: Size) -> None:
         self.nonnegative[size] = self.nonnegative[-size] = None
@@ -71,9 +87,7 @@ def hint(size: Size) -> int:
     """The present value, with no guard: for messages and for choices that affect speed alone."""
     if isinstance(size, int):
         return size
-    value = substitute(size, _owner(size).hints)
-    assert isinstance(value, int)
-    return value
+    return _owner(size).evaluate(size)
 
 
 def hints(sizes: Sequence[Size]) -> list[int]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
-_OPERATIONS: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "%": operator.mod, "min": min, "max": max}
+OPERATIONS: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "%": operator.mod, "min": min, "max": max}
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Operation:
         if left is None or right is None:
             return (right if left is None else left) if self.name == "max" else None
         if self.name != "//" or isinstance(self.right, int):
-            return _OPERATIONS[self.name](left, right)
+            return OPERATIONS[self.name](left, right)
         return min(left, 0)
 
 
