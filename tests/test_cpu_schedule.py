@@ -1,5 +1,9 @@
 """Each specialised kernel of the cpu schedule, at sizes that reach its edges."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from onnx import numpy_helper, parser
@@ -114,6 +118,34 @@ def test_functions_hold_their_precision_over_all_floats(provider, operator, func
 def test_transposes(provider, shape, order):
     model, feed = node_model("Transpose", [normal(*shape)], perm=order)
     assert_same(session_on(provider, model).run(None, feed), [feed["input0"].transpose(order)], 0)
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_pools_over_a_channels_first_input(provider, operator):
+    settings = {"kernel_shape": [3, 2], "strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 2, 1]}
+    model, _ = node_model(operator, [normal(1, 5, 9, 9)], dynamic=(0,), opset=22, **settings)
+    session = session_on(provider, model)
+    for shape in (2, 5, 37, 41), (1, 5, 4, 3):
+        feed = {"input0": normal(*shape)}
+        assert_same(session.run(None, feed), oracle(model).run(None, feed))
+
+
+PINS = """
+import os, sys
+if sys.argv[1:]:
+    os.sched_setaffinity(0, {int(sys.argv[1])})
+import gpuep
+gpuep.get_ep_devices()
+print(*sorted({core for thread in os.listdir("/proc/self/task") for core in os.sched_getaffinity(int(thread))}))
+print(os.environ.get("POCL_AFFINITY"))
+"""
+
+
+def test_no_thread_is_pinned_outside_the_cores_of_the_process(provider):
+    cores = sorted(os.sched_getaffinity(0))
+    for arguments, allowed in ([], cores), ([str(cores[-1])], cores[-1:]):
+        printed = subprocess.check_output([sys.executable, "-c", PINS, *arguments], text=True).split()
+        assert printed == [*map(str, allowed), str(os.environ.get("POCL_AFFINITY"))]
 
 
 def test_a_large_transposed_read_does_not_overflow(provider):

@@ -22,6 +22,15 @@ def cpu_functions(width: int) -> str:
 #define VECTORIZE_WHOLE _Pragma("clang loop vectorize(assume_safety) vectorize_width({width}) interleave_count(4)")
 #if defined(HAS_VNNI) && defined(__x86_64__)
 #define ADD_BYTE_PRODUCTS(sum, left, right) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"((int16)(left)), "v"(right))
+#elif defined(__x86_64__) && defined({"__AVX512BW__" if width == 16 else "__AVX2__"}) && {width} >= 8
+// The even bytes and then the odd ones, as 16-bit numbers. The instruction that takes them as bytes would saturate.
+#define ADD_PAIR_PRODUCTS(sum, left, right) {{ int{width} pairs; \\
+  __asm__("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(left), "v"(right)); sum += pairs; }}
+typedef short halves __attribute__((vector_size({width * 4})));
+typedef ushort unsigned_halves __attribute__((vector_size({width * 4})));
+#define ADD_BYTE_PRODUCTS(sum, left, right) \\
+  ADD_PAIR_PRODUCTS(sum, (int{width})(left) & 0xff00ff, (halves)(right) << 8 >> 8) \\
+  ADD_PAIR_PRODUCTS(sum, (halves)((unsigned_halves)(int{width})(left) >> 8), (halves)(right) >> 8)
 #else
 #define ADD_BYTE_PRODUCTS(sum, left, right) sum += ((left) & 255) * (right << 24 >> 24) \\
   + ((left) >> 8 & 255) * (right << 16 >> 24) + ((left) >> 16 & 255) * (right << 8 >> 24) \\

@@ -97,7 +97,8 @@ FUNCTION u64 integer_power(u64 base, u64 exponent) {
 
 def prelude(target: Target, wide_indices: bool) -> str:
     parts = [_INTEGERS, _CUDA if target.dialect == "cuda" else _OPENCL]
-    parts += [f"typedef {'i64' if wide_indices else 'i32'} index_t;\n", _COMMON]
+    bits = 64 if wide_indices else 32
+    parts += [f"typedef i{bits} index_t;\ntypedef u{bits} unsigned_index_t;\n", _COMMON]
     if target.dialect == "opencl":
         parts.append(cpu_functions(target.vector_width) if target.schedule == "cpu" else _OPENCL_GPU)
     return "".join(parts)

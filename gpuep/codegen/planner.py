@@ -6,8 +6,9 @@ from dataclasses import replace
 from gpuep import debug
 from gpuep.codegen import (
     cpu_attention,
-    cpu_loops,
+    cpu_pointwise,
     cpu_product,
+    cpu_reduction,
     cpu_winograd,
     custom,
     gpu_attention,
@@ -138,7 +139,7 @@ def build_plan(graph: Graph, target: Target) -> tuple[Plan, dict[str, Value]]:
 def _loops(assembly: Assembly, group: Group) -> list[Launch]:
     if assembly.target.schedule == "gpu":
         return gpu_loops.write(assembly, group)
-    return [(cpu_loops.reduction if group.reductions else cpu_loops.pointwise)(assembly, group)]
+    return [(cpu_reduction if group.reductions else cpu_pointwise).write(assembly, group)]
 
 
 def _offer_to_libraries(graph: Graph, target: Target) -> tuple[dict[Value, Claim], dict[Value, str]]:

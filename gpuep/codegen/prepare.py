@@ -7,9 +7,11 @@ from gpuep.codegen.product import as_product, windows
 from gpuep.codegen.target import Target
 from gpuep.ir import primitives as p
 from gpuep.ir.composites import DECOMPOSITIONS, decompose, widen
+from gpuep.ir.dtypes import HALVES
 from gpuep.ir.graph import Graph, Value
 from gpuep.ir.guards import hint, less
 from gpuep.ir.rewrite import Readers, rewrite
+from gpuep.ir.sizes import product
 
 _MOST_PARTS = 16
 
@@ -31,6 +33,8 @@ def prepare(graph: Graph, target: Target, scheduled: Container[str]) -> Graph:
                 return dots
             case "attention" if target.schedule == "cpu" and not less(1, value.shape[2]):
                 return _one_query(value)
+            case "reduce" if target.schedule == "cpu" and _pools_planes(value):
+                return _pool_axis_by_axis(value)
         return None if value.primitive in scheduled else decompose(value)
 
     return rewrite(graph, for_schedules)
@@ -68,6 +72,30 @@ def _one_query(attention: Value) -> Value:
     weights = DECOMPOSITIONS["softmax"](scores, axes=(3,), safe=attention.attributes["safe"])
     sums = p.reduce("add", p.reshape(weights, (batch, shared_heads, -1, keys, 1)) * value, [-2])
     return p.cast(p.reshape(sums, attention.shape), attention.dtype)
+
+
+def _pools_planes(reduction: Value) -> bool:
+    """Whether this is a pool over an image that lies channels first, as a model's input does."""
+    window = reduction.inputs[0]
+    if window.primitive != "window":
+        return False
+    image = window.inputs[0].inputs[0] if window.inputs[0].primitive == "pad" else window.inputs[0]
+    taps = tuple(axis for axis in range(image.rank - 1, window.rank - 1) if window.shape[axis] != 1)
+    is_planar = image.primitive == "transpose" and image.attributes["order"] == (0, *range(2, image.rank), 1)
+    return is_planar and reduction.attributes["axes"] == taps and reduction.dtype not in HALVES
+
+
+def _pool_axis_by_axis(reduction: Value) -> Value:
+    """Vectors then run along the rows, and nothing has to be transposed."""
+    window = reduction.inputs[0]
+    x = p.move_axis(window.inputs[0], -1, 1)
+    kernel = window.shape[x.rank - 1 : -1]
+    settings = zip(kernel, window.attributes["strides"], window.attributes["dilations"], strict=True)
+    for axis, (taps, stride, dilation) in enumerate(settings, 2):
+        lines = p.reshape(x, (product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])))
+        pooled = p.reduce(reduction.attributes["function"], p.window(lines, [taps], [stride], [dilation]), [2])
+        x = p.reshape(pooled, p.with_size(x.shape, axis, pooled.shape[1]))
+    return p.reshape(p.move_axis(x, 1, -1), reduction.shape)
 
 
 def _depthwise(value: Value) -> Value:

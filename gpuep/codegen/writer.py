@@ -142,11 +142,14 @@ class Writer:
         """Until the block ends this is the value's element. Fusion ensures that no other one is asked for."""
         self._scopes[-1][value] = element
 
-    def store_root(self, index: Index) -> None:
-        """Compute and store the root's element that belongs to an index of the group's domain."""
-        root = self.group.root
+    def root_index(self, index: Index) -> Index:
         for step in reversed(self.group.path):
             index = view_index(step.view, index)
+        return index
+
+    def store_root(self, index: Index) -> None:
+        """Compute and store the root's element that belongs to an index of the group's domain."""
+        root, index = self.group.root, self.root_index(index)
         self.store(self.assembly.buffers[root], flatten(index, root.shape), self.read(root, index))
 
     def fail(self, condition: str, error: type[GpuepError], message: str) -> None:
@@ -238,9 +241,10 @@ class Writer:
         chosen = []
         for tensor, size in zip(indices, value.inputs[0].shape[axis:], strict=False):
             raw, limit, name = self.read(tensor, index[axis:end]), self.index(size), self.name("wrapped")
-            self.line(f"const u64 {name} = (u64){raw} + ({raw} < 0 ? {limit} : 0);")
-            self.fail(f"{name} >= (u64){limit}", InvalidArgument, index_fault(value))
-            chosen.append(self.define("at", f"{name} < (u64){limit} ? (index_t){name} : 0", size))
+            kind = "unsigned_index_t" if tensor.dtype.itemsize < 8 else "u64"
+            self.line(f"const {kind} {name} = ({kind}){raw} + ({raw} < 0 ? {limit} : 0);")
+            self.fail(f"{name} >= ({kind}){limit}", InvalidArgument, index_fault(value))
+            chosen.append(self.define("at", f"{name} < ({kind}){limit} ? (index_t){name} : 0", size))
         return (*index[:axis], *chosen, *index[end:])
 
     def finish(self, kind: str, groups: Size, threads: int) -> Launch:

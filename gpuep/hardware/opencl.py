@@ -3,7 +3,10 @@
 import ctypes
 import os
 import struct
+import sys
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 
 import pyopencl as cl
@@ -23,6 +26,24 @@ def _announce_intel_wheel() -> None:
         os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(dict.fromkeys([*listed, *drivers[:1]]))
 
 
+@contextmanager
+def _pinning_pocl() -> Iterator[None]:
+    """Linux often wakes two of PoCL's threads on one core, which halves the speed of a short run.
+
+    PoCL pins them as they start, to cores 0, 1, ..., even to those that the process has been kept from. So this is only
+    for a process that has them all, and its children do not inherit it.
+    """
+    has_every_core = sys.platform == "linux" and os.sched_getaffinity(0) == set(range(os.cpu_count() or 0))
+    if pins := has_every_core and not {"POCL_AFFINITY", "POCL_MAX_PTHREAD_COUNT"} & os.environ.keys():
+        os.environ["POCL_AFFINITY"] = "1"
+    try:
+        yield
+    finally:
+        if pins:
+            del os.environ["POCL_AFFINITY"]
+
+
+@_pinning_pocl()
 def survey(found: Survey) -> None:
     _announce_intel_wheel()
     try:

@@ -7,6 +7,7 @@ from gpuep.ir import primitives as p
 from gpuep.ir.composites import mean, widen
 from gpuep.ir.dtypes import FLOAT32
 from gpuep.ir.graph import Value
+from gpuep.ir.guards import less
 from gpuep.ir.passes.log_softmax import log_probabilities
 from gpuep.ir.sizes import product
 from gpuep.ops.activations import rounded_once
@@ -149,7 +150,9 @@ def local_response_normalization(
         return x
     x = channels_last(x)
     squares = p.reshape(x * x, (product(x.shape[:-1]), x.shape[-1], 1))
-    windows = p.window(p.pad(squares, (0, (size - 1) // 2, 0), (0, size // 2, 0)), (size,), (1,), (1,))
+    # A window that is wider than the channels gains only zeros.
+    before, after = (reach if less(reach, x.shape[-1]) else x.shape[-1] for reach in ((size - 1) // 2, size // 2))
+    windows = p.window(p.pad(squares, (0, before, 0), (0, after, 0)), (before + 1 + after,), (1,), (1,))
     sums = p.reshape(p.reduce("add", windows, [2]), x.shape)
     return channels_first(x * p.apply("power", sums * (alpha / size) + bias, -beta))
 

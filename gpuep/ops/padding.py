@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from gpuep.errors import InvalidArgument
 from gpuep.ir import guards
 from gpuep.ir import primitives as p
-from gpuep.ir.dtypes import BOOL
+from gpuep.ir.dtypes import BOOL, INT32
 from gpuep.ir.graph import Value
 from gpuep.ir.simplify import uniform_content
 from gpuep.ir.sizes import Size, maximum
@@ -49,7 +49,8 @@ def _pad(x: Value, pads: Sequence[Size], axes: Sequence[int], mode: str, fill: V
         kept = x.shape[axis] + amounts[0] - low + amounts[1] - high
         x = p.narrow(x, axis, low - amounts[0], kept)
         if low != 0 or high != 0:
-            x = p.gather(x, [source(p.iota(x.builder, low + kept + high) - low, kept)], axis)
+            places = source(p.iota(x.builder, low + kept + high) - low, kept)
+            x = p.gather(x, [p.cast(places, INT32) if guards.less(kept, 2**31) else places], axis)
     return x
 
 
