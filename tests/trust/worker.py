@@ -1,5 +1,6 @@
 """Runs models for the differential test, in a process of its own, so that an abort or a hang is one more failure."""
 
+import contextlib
 import faulthandler
 import os
 import pickle
@@ -36,19 +37,19 @@ class Worker:
         """A capped worker has little memory and time, for models that ask for too much of either."""
         self.path, self.capped, self.process = path, capped, None
 
-    def _start(self):
+    def _start(self, *oclgrind_options):
         command = [sys.executable, "-m", "tests.trust.worker", self.path, *["capped"] * self.capped]
         environment = dict(os.environ)
         if self.path.startswith("oclgrind"):
             # Each tensor then has its own allocation, so that an overrun shows.
-            command, environment["GPUEP_DEBUG"] = [*_OCLGRIND, *command], "memory"
+            command, environment["GPUEP_DEBUG"] = [*_OCLGRIND, *oclgrind_options, *command], "memory"
         self._log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
         with open(self._log.name, "a") as log:
             self.process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
             )
 
-    def run(self, model, runs, rewrites):
+    def run(self, model, runs, rewrites, optimised=True):
         """The outputs for each run's feeds, from one InferenceSession."""
         if self.process is None:
             self._start()
@@ -62,6 +63,10 @@ class Worker:
         log = re.sub(r"\d+ warnings? generated\.", "", self._log.read()).strip()
         if log and self.path.startswith("oclgrind"):
             self.close()  # It stops reporting after a while.
+            if optimised and "Undefined external function: llvm." in log:  # It lacks some of what LLVM can make.
+                self._start("--build-options", "-cl-opt-disable")
+                with contextlib.closing(self):
+                    return self.run(model, runs, rewrites, optimised=False)
             raise Failure(f"Oclgrind reports: {log[:1500]}")
         if isinstance(answer, tuple):
             is_refusal, report = answer
