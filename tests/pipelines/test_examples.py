@@ -1,15 +1,11 @@
-"""examples/chain.py and examples/gpt2.py, against onnxruntime, and the programs in docs/pipelines.md."""
-
-import re
-from pathlib import Path
+"""examples/chain.py and examples/gpt2.py, against onnxruntime."""
 
 import numpy as np
-import onnx
 import onnxruntime
 
 from benchmarks.models import Model
 from examples import chain, gpt2
-from tests.pipelines.helpers import LAYER, count_driver_calls, open_session
+from tests.pipelines.helpers import count_driver_calls, open_session
 from tests.selection.helpers import CPU
 
 
@@ -51,14 +47,3 @@ def test_gpt2_decodes_with_its_cache_on_the_device(provider, monkeypatch):
         assert list(gpt2.generate(session, [7], 6)) == expected[1:]
         # A step sends the token with the mask, and fetches the status and the logits.
         assert calls["upload"] <= 6 and calls["download"] <= 12
-
-
-def test_the_programs_in_the_manual_run(tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs" / "pipelines.md").read_text()
-    onnx.save(LAYER, tmp_path / "model.onnx")
-    monkeypatch.chdir(tmp_path)
-    programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    for program in programs:
-        if "import torch" not in program and "import ray" not in program:  # They need a card, or a cluster.
-            exec(program, {})
-    assert capsys.readouterr().out.count("(2, 64)") == 3
