@@ -24,12 +24,14 @@ from gpuep.hardware.device import OrtDeviceVendorId, OrtHardwareDevice, OrtHardw
 from gpuep.ops.custom import register_custom_op
 from gpuep.plan.pool import MemoryReport
 from gpuep.providers.api import (
+    get_all_opkernel_def,
     get_all_providers,
     get_available_providers,
     get_device,
     get_ep_devices,
     get_hardware_device_ep_incompatibility_details,
     get_hardware_devices,
+    get_registered_ep_kernel_defs,
     register_execution_provider_library,
     unregister_execution_provider_library,
 )
@@ -165,6 +167,7 @@ __all__ = [
     "create_and_register_allocator_v2",
     "disable_telemetry_events",
     "enable_telemetry_events",
+    "get_all_opkernel_def",
     "get_all_providers",
     "get_available_providers",
     "get_build_info",
@@ -175,6 +178,7 @@ __all__ = [
     "get_hardware_device_ep_incompatibility_details",
     "get_hardware_devices",
     "get_model_compatibility_for_ep_devices",
+    "get_registered_ep_kernel_defs",
     "get_version_string",
     "get_virtual_device",
     "install_as_onnxruntime",

@@ -6,7 +6,9 @@ from typing import TypedDict
 from gpuep.hardware.device import OrtHardwareDevice, OrtHardwareDeviceType
 from gpuep.providers import names
 from gpuep.providers.factory import OrtDeviceEpIncompatibilityReason, OrtEpDevice
+from gpuep.providers.kernels import KernelDef
 from gpuep.providers.registry import registry
+from gpuep.providers.selection import start
 
 
 class IncompatibilityDetails(TypedDict):
@@ -49,6 +51,17 @@ def get_device() -> str:
     """`GPU` if some provider can use a GPU here, else `CPU`."""
     kinds = {device.device.type for device in get_ep_devices() if not device.device.is_virtual}
     return "GPU" if OrtHardwareDeviceType.GPU in kinds else "CPU"
+
+
+def get_registered_ep_kernel_defs(ep_name: str) -> list[KernelDef]:
+    """The provider's kernel registry. Operators that it compiles are not in it."""
+    names.check(ep_name, registry().names())
+    providers = (start(device, device.ep_options).provider for device in registry().devices(ep_name)[:1])
+    return [definition for provider in providers for definition in provider.get_kernel_registry() or ()]
+
+
+def get_all_opkernel_def() -> list[KernelDef]:
+    return [definition for name in get_available_providers() for definition in get_registered_ep_kernel_defs(name)]
 
 
 def register_execution_provider_library(registration_name: str, library_path: str | os.PathLike[str]) -> None:

@@ -52,6 +52,11 @@ class KernelDef:
     aliases: tuple[tuple[int, int], ...] = ()
     mutable_aliases: tuple[tuple[int, int], ...] = ()
 
+    # The names under which ONNX Runtime's Python lists them.
+    op_name = property(lambda self: self.operator_type)
+    provider = property(lambda self: self.execution_provider)
+    version_range = property(lambda self: self.since_version)
+
     def input_mem_type(self, index: int) -> OrtMemType:
         return self.input_mem_types.get(index, OrtMemType.DEFAULT)
 

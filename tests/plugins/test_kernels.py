@@ -27,6 +27,13 @@ def test_a_definition_tells_what_was_set():
     assert definition.type_constraints == {"T": ("tensor(float)",)} and definition.execution_provider == "Some"
 
 
+def test_registered_kernels_are_listed(with_kernels):
+    name = with_kernels((kernel_for("Relu").set_since_version(13, 20), lambda node: abs))
+    (listed,) = gpuep.get_registered_ep_kernel_defs(name)
+    assert (listed.op_name, listed.provider, listed.version_range) == ("Relu", name, (13, 20))
+    assert {("Relu", name), ("Unique", CPU)} <= {(each.op_name, each.provider) for each in gpuep.get_all_opkernel_def()}
+
+
 @pytest.mark.parametrize(
     ("misuse", "words"),
     [
