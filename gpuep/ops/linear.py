@@ -4,7 +4,7 @@ from gpuep.errors import InvalidArgument
 from gpuep.ir import guards
 from gpuep.ir import primitives as p
 from gpuep.ir.composites import widen
-from gpuep.ir.dtypes import FLOAT64, is_float
+from gpuep.ir.dtypes import FLOAT32, FLOAT64, HALVES, is_float
 from gpuep.ir.graph import Value
 from gpuep.ir.sizes import product
 from gpuep.ops.reductions import find_extreme
@@ -34,7 +34,11 @@ def gemm(
     if b.rank != 2:
         raise InvalidArgument(f"B must be a matrix, not of rank {b.rank}")
     a = p.move_axis(a, -1, -2) if transA and a.rank > 1 else a
-    result = matmul(context, a, p.transpose(b, (1, 0)) if transB else b)
+    b = p.transpose(b, (1, 0)) if transB else b
+    if a.dtype in HALVES and a.rank > 1 and (alpha, beta) != (1, 1):  # Only the scaled terms need to fit a half.
+        result, c = p.matmul(a, b, dtype=FLOAT32), c and widen(c)
+    else:
+        result = matmul(context, a, b)
     if not is_float(a.dtype) and (alpha % 1 or beta % 1):
         result, c = p.cast(result, FLOAT64), c and p.cast(c, FLOAT64)
     result = result * alpha

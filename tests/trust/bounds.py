@@ -159,11 +159,12 @@ def of_shape(function, dtype):
     return lambda *inputs: exact(function(*(x.value for x in inputs)))
 
 
-def summed(terms, *data, patches=False):
+def summed(terms, *data, patches=False, averages=False):
     """For sums of at most `terms` products of these inputs' elements, with positive coefficients.
 
     With `patches` a result may be worked out together with its neighbours, as in Winograd's convolution. Its rounding
-    then follows their size too, and one that is not finite may spoil them.
+    then follows their size too, and one that is not finite may spoil them. With `averages` the sum is divided
+    at the end, and may overflow before that.
     """
 
     def rule(function, dtype):
@@ -193,6 +194,7 @@ def summed(terms, *data, patches=False):
             # An infinity takes the sign of what it is multiplied by.
             signs_unsure = any((touches_zero(x) & (x.error > 0)).any() for x in inputs)
             unknown = lost | ~(size * (1 + unit) <= float(ml_dtypes.finfo(dtype).max))
+            unknown = unknown | (averages & (size * terms > (1e308 if dtype == np.float64 else 3.4e38)))
             unknown = unknown | (signs_unsure & ~np.isfinite(value))
             return _settle(value, np.where(np.isfinite(value), error, 0), dtype, unknown)
 

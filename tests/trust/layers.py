@@ -117,7 +117,9 @@ def _convolve(geometry, groups):
     def function(x, weights, bias=None):
         windows = np.split(_windows(x, 0, **geometry), groups, 1)
         filters = np.split(weights.reshape(*weights.shape[:2], -1), groups)
-        sums = [np.tensordot(left, right, ([1, -1], [1, 2])) for left, right in zip(windows, filters, strict=True)]
+        # Not tensordot, whose BLAS may skip a factor of 0, and so lose the NaN that it makes of an infinity.
+        pairs = zip(windows, filters, strict=True)
+        sums = [np.einsum("nc...t,fct->n...f", left, right) for left, right in pairs]
         return np.moveaxis(np.concatenate(sums, -1) + (0 if bias is None else bias), -1, 1)
 
     return function

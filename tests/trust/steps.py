@@ -87,7 +87,8 @@ def reduce(draft, operator, x, axes, keepdims=1):
     terms = max(math.prod(x.shape[axis][run] for axis in axes) for run in range(RUNS))
     need(operator == "ReduceSum" or all(min(x.shape[axis]) > 0 for axis in axes))
     need(operator != "ReduceMean" or x.dtype in FLOATS)
-    rule = summed(terms, 0) if operator in ("ReduceSum", "ReduceMean") else bounds.extreme
+    is_mean = operator == "ReduceMean"
+    rule = summed(terms, 0, averages=is_mean) if is_mean or operator == "ReduceSum" else bounds.extreme
     return draft.add(operator, [x, draft.given([axes] * RUNS, constant=0.95)], rule, keepdims=keepdims)
 
 

@@ -1,5 +1,9 @@
 """No feed makes a kernel trap or leave its tensors, and no integer in an index overflows."""
 
+import ctypes
+import math
+import mmap
+
 import numpy as np
 import pytest
 
@@ -118,3 +122,23 @@ def test_a_view_of_more_than_2_to_the_32_elements_is_indexed_rightly(provider):
         at = np.array([size + 1, size * size // 2, size * size - 1])
         result = run(rows=np.arange(size)[:, None], columns=np.arange(size), at=at)
         assert result.tolist() == (at // size).tolist()
+
+
+def fenced(shape, dtype):
+    """Ones, between pages that nothing may read. On a processor, kernels read a large feed where it lies."""
+    size, fence = math.prod(shape) * np.dtype(dtype).itemsize, 2**20
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * fence), np.uint8)
+    for start in 0, fence + size:
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), fence, 0)
+    array = memory[fence:-fence].view(dtype).reshape(shape)
+    array[...] = 1
+    return array
+
+
+@pytest.mark.parametrize("provider", ["opencl"], indirect=True)
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("uint8", np.uint8)])
+@pytest.mark.parametrize("view", ["Identity", "Transpose"])
+def test_a_vectorised_loop_does_not_read_through_its_mask(provider, name, dtype, view):
+    body = f"<int64[4] amounts = {{3, 11, 3, 11}}> {{ seen = {view}(x) y = Pad(seen, amounts) }}"
+    run = open_graph(provider, f"({name}[65536, 23] x) => ({name}[] y) {body}")
+    assert run(x=fenced((65536, 23), dtype)).sum() == 65536 * 23

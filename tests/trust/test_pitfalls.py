@@ -92,3 +92,22 @@ def test_models_that_differ_only_in_weights_keep_their_own(provider):
     text = "(float[2] x) => (float[2] y) <float[2] w = {%d, 1}> { y = Mul(x, w) }"
     double, triple = (open_graph(provider, text % factor) for factor in (2, 3))
     assert [run(x=floats([1, 5])).tolist() for run in (double, triple, double)] == [[2, 5], [3, 5], [2, 5]]
+
+
+def test_a_softmax_over_a_repeated_number_counts_each_repeat(provider):
+    run = open_graph(
+        provider,
+        """(float x) => (float[4] y) <int64[1] four = {4}> {
+            row = Expand(x, four) peak = ReduceMax(row) shifted = Sub(row, peak) weights = Exp(shifted)
+            total = ReduceSum(weights) share = Div(weights, total) log = Log(total) log_share = Sub(shifted, log)
+            y = Add(share, log_share)
+        }""",
+    )
+    np.testing.assert_allclose(run(x=floats(3)), [0.25 + np.log(0.25)] * 4, rtol=1e-6)
+
+
+def test_a_product_may_pass_float16_before_it_is_scaled(provider):
+    run = open_graph(
+        provider, "(float16[1, 2] a, float16[2, 1] b) => (float16[1, 1] y) { y = Gemm<alpha = 0.25>(a, b) }"
+    )
+    assert run(a=np.float16([[256, 256]]), b=np.float16([[256], [256]])).tolist() == [[32768]]

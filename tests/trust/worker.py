@@ -15,6 +15,7 @@ _MOST_SECONDS = 600  # For one model.
 _CAPPED_SECONDS, _CAPPED_BYTES = 60, 3 * 2**30
 _OPENCL = "OpenCLExecutionProvider"
 _OCLGRIND = ["oclgrind", "--data-races", "--local-mem-size", "32768", "--max-wgsize", "256"]
+_UNOPTIMISED = ("--build-options", "-cl-opt-disable")
 # Beside those of the `provider` fixture.
 PATHS = {
     "cuda-double": ("CUDAExecutionProvider", {"libraries": "0"}),
@@ -41,6 +42,10 @@ class Worker:
         command = [sys.executable, "-m", "tests.trust.worker", self.path, *["capped"] * self.capped]
         environment = dict(os.environ)
         if self.path.startswith("oclgrind"):
+            if (
+                self.path == "oclgrind"
+            ):  # Once its LLVM vectorises a loop, it reads through the masks. Real drivers do not.
+                oclgrind_options = _UNOPTIMISED
             # Each tensor then has its own allocation, so that an overrun shows.
             command, environment["GPUEP_DEBUG"] = [*_OCLGRIND, *oclgrind_options, *command], "memory"
         self._log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
@@ -64,7 +69,7 @@ class Worker:
         if log and self.path.startswith("oclgrind"):
             self.close()  # It stops reporting after a while.
             if optimised and "Undefined external function: llvm." in log:  # It lacks some of what LLVM can make.
-                self._start("--build-options", "-cl-opt-disable")
+                self._start(*_UNOPTIMISED)
                 with contextlib.closing(self):
                     return self.run(model, runs, rewrites, optimised=False)
             raise Failure(f"Oclgrind reports: {log[:1500]}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpuep.ir import primitives as p
 from gpuep.ir.composites import widen
 from gpuep.ir.graph import Value
-from gpuep.ir.passes.matching import bare, is_reduction
+from gpuep.ir.passes.matching import bare, is_reduction, reduces
 from gpuep.ir.rewrite import Readers
 
 
@@ -25,13 +25,13 @@ def find_log_softmax(value: Value, readers: Readers) -> Value | None:
     if shifted.operation != "subtract" or logarithm.operation != "log":
         return None
     x, peak, total = (bare(operand, dtype) for operand in (*shifted.inputs, *logarithm.inputs))
-    if not is_reduction(peak, "maximum") or not is_reduction(total, "add"):
+    if not reduces(peak, "maximum", x, dtype) or not is_reduction(total, "add"):
         return None
     weights = bare(total.inputs[0], dtype)
     if (
         weights.operation == "exp"
         and bare(weights.inputs[0], dtype) is shifted
-        and bare(peak.inputs[0], dtype) is x
+        and total.inputs[0].shape == x.shape
         and peak.attributes["axes"] == total.attributes["axes"]
         and x.shape == value.shape
         and readers.private(value, x)

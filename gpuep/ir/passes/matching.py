@@ -68,3 +68,8 @@ def quotients(value: Value) -> Iterator[tuple[Value, Value]]:
 
 def is_reduction(value: Value, function: str) -> bool:
     return value.primitive == "reduce" and value.attributes["function"] == function
+
+
+def reduces(value: Value, function: str, x: Value, dtype: DType) -> bool:
+    """Whether the value is a reduction of `x` itself. One of a broadcast of it counts elements many times."""
+    return is_reduction(value, function) and bare(value.inputs[0], dtype) is x and value.inputs[0].shape == x.shape
