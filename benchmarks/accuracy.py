@@ -125,7 +125,7 @@ def cases(python: str) -> dict[str, Case]:
     def one(fetch: Callable[..., Path | bytes], *arguments: str) -> Callable[[], list[Path | bytes]]:
         return lambda: [fetch(*arguments)]
 
-    texts, silero = ((1, 12), (3, 40)), ("silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
+    texts = ((1, 12), (3, 40))
     flowers = partial(classify, lambda count: normal(count, 4) + np.float32([5.8, 3, 3.8, 1.2]))
     return {
         **{
@@ -142,7 +142,7 @@ def cases(python: str) -> dict[str, Case]:
         "rapidocr-det": Case(one(zoo.rapidocr, "det"), detect_text, ((1, 3, 96, 160), (1, 3, 192, 320))),
         "rapidocr-cls": Case(one(zoo.rapidocr, "cls"), single_input, ((1, 3, 48, 192), (4, 3, 48, 192))),
         "rapidocr-rec": Case(one(zoo.rapidocr, "rec"), single_input, ((1, 3, 48, 320), (2, 3, 48, 416))),
-        "silero-vad": Case(one(zoo.from_wheel, *silero), detect_voice, ((1, 576), (2, 288))),
+        "silero-vad": Case(one(zoo.silero_vad), detect_voice, ((1, 576), (2, 288))),
         "detector-head": Case(one(zoo.detector_head), single_input, ((1, 16, 8, 8), (1, 16, 20, 12)), allow_host=True),
         "sklearn-forest": Case(one(zoo.pipeline, "forest"), flowers, ((1,), (50,)), allow_host=True),
         "sklearn-text": Case(

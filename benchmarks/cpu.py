@@ -52,9 +52,10 @@ def _checkpoint(repository: str, feed: Callable[..., Feed], *sizes: tuple[int, .
         model, example = transformers.AutoModel.from_pretrained(repository), feed(2, *sizes[0][1:])
         module = architectures.Plain(model.get_encoder() if encoder else model).eval()
         axes = {name: dict(enumerate(["batch", "length"][: 1 + (len(sizes[0]) == 2)])) for name in example}
-        architectures.export(module, example, axes, ["result"], "torchscript", path)
+        # OpenVINO fails on half of these as the TorchScript exporter writes them.
+        architectures.export(module, example, axes, ["result"], "dynamo", path)
 
-    return Case(partial(zoo.cached, f"{repository.replace('/', '-')}.onnx", export), feed, sizes)
+    return Case(partial(zoo.cached, f"{repository.replace('/', '-')}-dynamo.onnx", export), feed, sizes)
 
 
 # The schedules were tuned on these.
@@ -92,15 +93,8 @@ def load(runtime: str, path: Path) -> Callable[[Feed], list]:
 def time_feed(functions: dict, feed: Feed, rounds: int, seconds: float) -> dict[str, float]:
     runs = {runtime: partial(function, feed) for runtime, function in functions.items()}
     expected = runs["onnxruntime"]()
-    for runtime, run in list(runs.items()):
-        try:
-            error = measure.relative_error(list(run()), expected)
-        except RuntimeError as failure:
-            if runtime not in PEERS:
-                raise
-            print(f"  {runtime} fails: {failure}")
-            del runs[runtime]
-            continue
+    for runtime, run in runs.items():
+        error = measure.relative_error(list(run()), expected)
         print(f"  {runtime}: relative error {error:.1e}", flush=True)
         if runtime not in PEERS and not error <= accuracy.LARGEST_ERROR:
             raise ValueError("a wrong answer has no speed")
@@ -127,9 +121,9 @@ def main() -> None:
             print(label := f"{name} {'x'.join(map(str, size))}")
             times = time_feed(functions, CASES[name].feed(*size), arguments.rounds, arguments.seconds)
             for provider, values in ratios.items():
-                values.append(min(times[peer] for peer in PEERS if peer in times) / times[provider])
+                values.append(min(times[peer] for peer in PEERS) / times[provider])
             speeds = [f"{values[-1]:.2f}x" for values in ratios.values()]
-            rows.append([label, *(f"{times[each]:.2f}" if each in times else "fails" for each in runtimes), *speeds])
+            rows.append([label, *(f"{times[runtime]:.2f}" for runtime in runtimes), *speeds])
     means = [f"{statistics.geometric_mean(values):.2f}x" for values in ratios.values()]
     rows.append(["geometric mean", *[""] * len(runtimes), *means])
 

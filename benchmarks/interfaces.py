@@ -11,7 +11,7 @@ import onnx.parser
 from huggingface_hub import hf_hub_download
 
 import gpuep
-from benchmarks import measure, sessions
+from benchmarks import measure, sessions, zoo
 from benchmarks.models import Model, published
 from gpuep import bench
 from gpuep.bench import peers
@@ -86,6 +86,11 @@ class Interfaces:
 
         return call
 
+    def voice(self, runtime):
+        chunk = np.random.default_rng(0).standard_normal((1, 576), np.float32) / 10
+        feed = {"input": chunk, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
+        return partial(self.open(runtime, zoo.silero_vad()).run, None, feed)
+
     def quantized(self, runtime, file: str = "model_quantized.onnx"):
         path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
         return partial(self.open(runtime, path).run, None, Model("minilm").feed(1, 128))
@@ -112,6 +117,7 @@ CASES = {
     "binding": "IOBinding, MiniLM 1x32",
     "stream": f"run_stream, {STREAMED} MiniLM feeds",
     "decoding": f"GPT-2, {TOKENS} tokens",
+    "voice": "a step of silero-vad",
     "quantized": "int8 MiniLM 1x128",
     "command_line": "a new process runs MiniLM, kernels cached",
 }

@@ -54,6 +54,10 @@ def rapidocr(part: str) -> Path:
     return from_wheel("rapidocr==3.10.0", f"rapidocr/models/{files[part]}.onnx")
 
 
+def silero_vad() -> Path:
+    return from_wheel("silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
+
+
 def piper_voice() -> Path:
     from_hub("rhasspy/piper-voices", f"{VOICE}.json")
     return from_hub("rhasspy/piper-voices", VOICE)
