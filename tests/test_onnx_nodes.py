@@ -23,7 +23,7 @@ def parameters():
         for name in names_for(provider_id):
             marks = [pytest.mark.card] * provider_id.startswith("card-")
             if cause := onnx_nodes.known_failures(provider_id).get(name):
-                marks.append(pytest.mark.xfail(reason=cause, strict=True))
+                marks.append(pytest.mark.xfail(reason=cause, strict="bernoulli" not in name))  # A draw may match.
             yield pytest.param(provider_id, name, marks=marks)
 
 

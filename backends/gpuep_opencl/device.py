@@ -56,6 +56,14 @@ class OpenCLBlock(Block):
     offset: int = 0
 
 
+@dataclass(eq=False, kw_only=True)
+class _Part(Block):
+    """A sub-buffer. It can have none of its own, so its parts are cut from the whole."""
+
+    whole: cl.Buffer
+    start: int
+
+
 def _offset(block: Block) -> int:
     return block.offset if isinstance(block, OpenCLBlock) else 0
 
@@ -155,9 +163,8 @@ class OpenCLDevice(Device):
         if size > self.largest_allocation:
             raise OutOfMemory(f"The OpenCL device allocates at most {self.largest_allocation:,} bytes, not {size:,}.")
         if pinned and self.unified:
-            host = self._common_memory(size)
-            buffer = cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
-        elif pinned:
+            return self._common_memory(size)
+        if pinned:
             buffer = cl.Buffer(self.context, flags | cl.mem_flags.ALLOC_HOST_PTR, size)
             access: Any = cl.map_flags.READ | cl.map_flags.WRITE
             host = cl.enqueue_map_buffer(self._mapping_queue, buffer, access, 0, (size,), _BYTE)[0]
@@ -165,19 +172,27 @@ class OpenCLDevice(Device):
             buffer = cl.Buffer(self.context, flags, size)
         return Block(buffer.int_ptr, size, buffer, host)
 
-    def _common_memory(self, size: int) -> Array:
+    def _common_memory(self, size: int) -> Block:
         huge = size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
         alignment = self.hardware.mem_base_addr_align // 8
         memory: Array = cl.fsvm_empty(self.context, size + _HUGE_PAGE * huge, _BYTE, alignment=alignment)
-        if huge:  # Small pages cost a matmul over large weights many misses in the TLB.
-            memory = memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-        return memory
+        # Intel's driver misplaces the parts of a buffer that starts in the middle of shared memory.
+        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+        block = Block(buffer.int_ptr, memory.size, buffer, memory)
+        if not huge:
+            return block
+        # Small pages cost a matmul over large weights many misses in the TLB.
+        start = -memory.ctypes.data % _HUGE_PAGE
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE
+        )
+        return self.view(block, start, size)
 
     @driver_call
     def view(self, block: Block, offset: int, size: int) -> Block:
-        part = block.handle.get_sub_region(offset, size)
-        return Block(part.int_ptr, size, part, None if block.host is None else block.host[offset : offset + size])
+        whole, start = (block.whole, block.start + offset) if isinstance(block, _Part) else (block.handle, offset)
+        part, host = whole.get_sub_region(start, size), None if block.host is None else block.host[offset:][:size]
+        return _Part(part.int_ptr, size, part, host, whole=whole, start=start)
 
     @driver_call
     def borrow(self, address: int, size: int) -> Block:

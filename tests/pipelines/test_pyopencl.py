@@ -82,3 +82,11 @@ def test_what_cannot_be_shared_is_refused(provider, queue):
     unordered = cl.CommandQueue(queue.context, properties=cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
     with pytest.raises(gpuep.InvalidArgument, match="in order"):
         open_session(LAYER, provider, user_compute_stream=unordered.int_ptr)
+
+
+@pytest.mark.parametrize("count", [4096, 10_000, 30_000])
+def test_tensors_of_megabytes_reach_their_place_in_the_arena(provider, count):
+    session = open_session(LAYER, provider)
+    x = np.random.default_rng(0).standard_normal((count, 64), np.float32)
+    for fed in x, gpuep.OrtValue.ortvalue_from_numpy(x, "opencl", int(provider[1].get("device_id", 0))):
+        assert_layer(session.run_with_ort_values(None, {"x": fed})[0].numpy(), x)
