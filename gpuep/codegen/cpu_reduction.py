@@ -21,18 +21,16 @@ from gpuep.ir.sizes import Size, ceil_divide, minimum, product
 from gpuep.plan.steps import Launch
 
 _MOST_UNROLLED = 16
-_SHORTEST_VECTOR_ROW = 4
+_TINY_ROW = 3  # A sum across a vector's lanes costs more than such a row.
 _LONGEST_KEPT_ROW = 8192
 
 
 def write(assembly: Assembly, group: Group) -> Launch:
-    writer, shape = Writer(assembly, group), Rows(group).shape
-    costs = access_costs(writer, shape, lambda trial, index: trial.read(group.reductions[0].inputs[0], index))
-    if _at_most(
-        product(Rows(group).reduced), _SHORTEST_VECTOR_ROW - 1
-    ):  # A sum across lanes costs more than such a row.
-        costs = {axis: cost for axis, cost in costs.items() if axis not in Rows(group).axes} or costs
-    rows = Rows(group, best_axis(writer, costs, shape))
+    writer, given = Writer(assembly, group), Rows(group)
+    costs = access_costs(writer, given.shape, lambda trial, index: trial.read(group.reductions[0].inputs[0], index))
+    if _at_most(product(given.reduced), _TINY_ROW):
+        costs = {axis: cost for axis, cost in costs.items() if axis not in given.axes} or costs
+    rows = Rows(group, best_axis(writer, costs, given.shape))
     groups = group_count(writer, product(rows.shape))
     if rows.contiguous:
         _along_rows(writer, rows, groups)

@@ -42,9 +42,7 @@ class Worker:
         command = [sys.executable, "-m", "tests.trust.worker", self.path, *["capped"] * self.capped]
         environment = dict(os.environ)
         if self.path.startswith("oclgrind"):
-            if (
-                self.path == "oclgrind"
-            ):  # Once its LLVM vectorises a loop, it reads through the masks. Real drivers do not.
+            if self.path == "oclgrind":  # docs/reliability.md says why.
                 oclgrind_options = _UNOPTIMISED
             # Each tensor then has its own allocation, so that an overrun shows.
             command, environment["GPUEP_DEBUG"] = [*_OCLGRIND, *oclgrind_options, *command], "memory"
