@@ -13,7 +13,7 @@ from gpuep.ir.guards import hint, less
 from gpuep.ops import activations
 from gpuep.ops.convolution import conv
 from gpuep.ops.elementwise import clamp
-from gpuep.ops.linear import gemm, matmul
+from gpuep.ops.linear import gemm, matmul, wide_matmul
 from gpuep.ops.normalization import affine, inverse_root, moments
 from gpuep.ops.registry import Context, choose, operator
 from gpuep.ops.sampling import grid_sample
@@ -126,7 +126,8 @@ def fused_matmul(
         x = p.move_axis(x, 0, -2) if rows_are_first and x.rank > 2 else x
         return p.move_axis(x, -1, -2) if transposed and x.rank > 1 else x
 
-    return matmul(context, arrange(a, transBatchA, transA), arrange(b, transBatchB, transB)) * alpha
+    a, b = arrange(a, transBatchA, transA), arrange(b, transBatchB, transB)
+    return p.cast((matmul if alpha == 1 else wide_matmul)(context, a, b) * alpha, a.dtype)
 
 
 @operator("GemmFastGelu", domain=MICROSOFT)

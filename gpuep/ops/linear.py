@@ -19,6 +19,11 @@ def matmul(context: Context, a: Value, b: Value) -> Value:
     return p.reshape(result, (*result.shape[:-2], *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
 
 
+def wide_matmul(context: Context, a: Value, b: Value) -> Value:
+    """A product that is still to be scaled. That of half matrices is in float32, since only the scaled one must fit."""
+    return p.matmul(a, b, dtype=FLOAT32) if a.dtype in HALVES and min(a.rank, b.rank) > 1 else matmul(context, a, b)
+
+
 @operator("Gemm")
 def gemm(
     context: Context,
@@ -35,10 +40,9 @@ def gemm(
         raise InvalidArgument(f"B must be a matrix, not of rank {b.rank}")
     a = p.move_axis(a, -1, -2) if transA and a.rank > 1 else a
     b = p.transpose(b, (1, 0)) if transB else b
-    if a.dtype in HALVES and a.rank > 1 and (alpha, beta) != (1, 1):  # Only the scaled terms need to fit a half.
-        result, c = p.matmul(a, b, dtype=FLOAT32), c and widen(c)
-    else:
-        result = matmul(context, a, b)
+    result = matmul(context, a, b) if alpha == beta == 1 else wide_matmul(context, a, b)
+    if result.dtype != a.dtype:
+        c = c and widen(c)
     if not is_float(a.dtype) and (alpha % 1 or beta % 1):
         result, c = p.cast(result, FLOAT64), c and p.cast(c, FLOAT64)
     result = result * alpha

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tests.trust.text import open_graph
+import gpuep
+from tests.trust.text import open_graph, parse
 
 
 def floats(content):
@@ -111,3 +112,12 @@ def test_a_product_may_pass_float16_before_it_is_scaled(provider):
         provider, "(float16[1, 2] a, float16[2, 1] b) => (float16[1, 1] y) { y = Gemm<alpha = 0.25>(a, b) }"
     )
     assert run(a=np.float16([[256, 256]]), b=np.float16([[256], [256]])).tolist() == [[32768]]
+
+
+def test_a_fused_product_may_pass_float16_before_it_is_scaled(provider):
+    node = "y = com.microsoft.FusedMatMul<alpha = 0.25>(a, b)"
+    model = parse(f"(float16[1, 2] a, float16[2, 1] b) => (float16[1, 1] y) {{ {node} }}")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    feed = {"a": np.float16([[256, 256]]), "b": np.float16([[256], [256]])}
+    (y,) = gpuep.InferenceSession(model, providers=[provider]).run(None, feed)
+    assert (y.dtype, y.tolist()) == (np.float16, [[32768]])
